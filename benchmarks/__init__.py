@@ -1,0 +1,1 @@
+"""Ours beside its peers. Run with `make bench`."""

@@ -1,0 +1,1 @@
+"""From samples to batches, and from batches to a device."""

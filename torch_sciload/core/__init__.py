@@ -1,0 +1,1 @@
+"""What every format shares: file lists, byte sources, buffers, threads and the dataset base."""

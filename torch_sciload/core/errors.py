@@ -1,0 +1,17 @@
+"""The errors we raise. Each is built from one string, so that it survives a DataLoader worker."""
+
+
+class SciloadError(Exception):
+    """Base of every error that ``torch_sciload`` raises."""
+
+
+class DataError(SciloadError):
+    """A file is missing, damaged, or lacks what was asked for. ``on_error="skip"`` skips these."""
+
+
+class UsageError(SciloadError, ValueError):
+    """An argument is wrong, whatever the files hold."""
+
+
+class BatchError(SciloadError, ValueError):
+    """Samples disagree in a way that one batch cannot hold."""

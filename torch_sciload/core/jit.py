@@ -1,0 +1,119 @@
+"""Compiled kernels: the decorator, and the machine operations that numba has no words for."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@functools.cache
+def _fingerprint(folder: Path) -> str:
+    texts = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return f"{zlib.crc32(b''.join(text for text in texts if b'@kernel' in text)):08x}"
+
+
+def kernel(function: F) -> F:
+    """Compile ``function`` on first use, cached on disk. It runs free of the GIL.
+
+    A kernel cannot allocate: its caller passes every array.
+    """
+    # numba checks a cached kernel against its own file only, yet compiles its callees into it.
+    # The cache is named after the function, so the name covers every file that it can call into.
+    folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
+    function.__qualname__ += "_" + "".join(map(_fingerprint, folders))
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # numba found no folder that it may write to
+        return cast(F, numba.njit(**options)(function))
+
+
+def _operation(typer: Callable[..., Any]) -> Any:
+    """Declare a machine operation, for use in a function marked ``@kernel``."""
+    return intrinsic(typer)
+
+
+@_operation
+def pointer(_: Any, address: Any) -> Any:
+    """An integer address as a pointer, for ``numba.carray``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+@_operation
+def address_of(_: Any, array: Any) -> Any:
+    """The address of an array's first element."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.ptrtoint(data, ir.IntType(64))
+
+    return types.int64(array), emit
+
+
+@_operation
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Copy ``size`` bytes between two addresses that do not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@_operation
+def byteswap(_: Any, value: Any) -> Any:
+    """An integer of 16 bits or more with its bytes reversed."""
+    return value(value), lambda context, builder, signature, args: builder.bswap(args[0])
+
+
+@_operation
+def leading_zeros(_: Any, value: Any) -> Any:
+    """The zero bits above an integer's highest one bit; its width if it is 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctlz(args[0], cgutils.false_bit)
+
+    return value(value), emit
+
+
+@_operation
+def load_word(_: Any, array: Any, position: Any) -> Any:
+    """The 8 bytes of a uint8 array from ``position``, aligned or not, as a native uint64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0])
+        if context.enable_boundscheck:
+            for index in args[1], builder.add(args[1], args[1].type(7)):
+                cgutils.do_boundscheck(context, builder, index, data.nitems)
+        word = builder.bitcast(builder.gep(data.data, [args[1]]), ir.IntType(64).as_pointer())
+        return builder.load(word, align=1)
+
+    return types.uint64(array, types.int64), emit
+
+
+@_operation
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading an address into the cache. It never faults."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flag = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        at = builder.inttoptr(args[0], cgutils.voidptr_t)
+        builder.call(function, [at, flag(0), flag(2), flag(1)])
+
+    return types.void(types.int64), emit

@@ -1,0 +1,82 @@
+"""The threads that read a batch."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TypeVar
+
+from torch.utils.data import get_worker_info
+
+T = TypeVar("T")
+
+MOST_DEFAULT_THREADS = 16
+PIECE_BYTES = 1 << 20  # less work than this is not worth waking a thread for
+
+
+@functools.cache
+def _cores() -> float:
+    """The cores that this process may use, within a container's quota and its rank's share."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(allowed, math.ceil(int(quota) / int(period))) / ranks
+    except (OSError, ValueError):  # no such file, or no quota
+        return allowed / ranks
+
+
+def default_threads() -> int:
+    """This process's share of the cores, among a node's ranks and a loader's workers."""
+    worker = get_worker_info()
+    share = _cores() / (worker.num_workers if worker else 1)
+    return max(1, min(int(share), MOST_DEFAULT_THREADS))
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads - 1, thread_name_prefix="sciload")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run(function: Callable[[T], object], items: Sequence[T], threads: int) -> None:
+    """Call ``function`` on every item, on this thread and up to ``threads - 1`` others.
+
+    Calls may nest: inner work goes to whichever threads are idle. An error stops the run.
+    """
+    if threads == 1 or len(items) < 2:
+        for item in items:
+            function(item)
+        return
+    waiting = list(reversed(items))
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    item = waiting.pop()
+                except IndexError:
+                    return
+                function(item)
+        finally:
+            waiting.clear()
+
+    helpers = [_pool(threads).submit(work) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        work()
+    finally:  # nobody may still write to the caller's buffers, or use its files
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+
+
+def split(count: int, nbytes: int, threads: int) -> list[slice]:
+    """Cut ``count`` items, costing as much as copying ``nbytes``, into a slice for each thread."""
+    pieces = max(1, min(count, threads, nbytes // PIECE_BYTES))
+    return [slice(count * k // pieces, count * (k + 1) // pieces) for k in range(pieces)]

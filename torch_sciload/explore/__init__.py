@@ -1,0 +1,1 @@
+"""Pictures, summaries, the command line and the demo."""

@@ -1,0 +1,1 @@
+"""FITS images, cutouts and tables."""

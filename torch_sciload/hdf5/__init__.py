@@ -1,0 +1,1 @@
+"""HDF5 samples, JAG bundles and the files that configure LBANN."""

@@ -1,0 +1,1 @@
+"""JPEG, PNG, TIFF, JPEG 2000, BMP, PNM and WebP."""

@@ -1,0 +1,1 @@
+"""Transforms of whole batches, made of torch ops."""
