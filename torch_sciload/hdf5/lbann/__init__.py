@@ -1,0 +1,1 @@
+"""The files that LBANN trains from: sample lists, prototext configs and YAML schemas."""

@@ -1,0 +1,324 @@
+"""LBANN's sample lists, which say what samples of what files make up a data set."""
+
+import gzip
+import io
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.errors import DataError, UsageError
+from ...core.files import FileList, PathLike, is_url
+from ...core.syscalls import Bytes, Ints
+
+MOST_LINE_BYTES = 1 << 28
+MOST_TEXT_BYTES = 1 << 33  # a list of all 100 million JAG samples has under 2 GiB
+MOST_SAMPLES = 1 << 31
+MOST_IN_RANGES = 10_000_000  # names that "a ... b" may stand for, in one list
+
+
+class Form(NamedTuple):
+    """How one type of list is laid out."""
+
+    counts: tuple[str, ...]  # on the second line; all but the last are also on each file's line
+    excludes: bool = False
+    label_line: bool = False
+
+
+_BOTH = ("included", "excluded", "files")
+FORMS = {
+    "CONDUIT_HDF5_INCLUSION": Form(_BOTH),
+    "CONDUIT_HDF5_EXCLUSION": Form(_BOTH, excludes=True),
+    "MULTI-SAMPLE_INCLUSION": Form(_BOTH, label_line=True),
+    "MULTI-SAMPLE_EXCLUSION": Form(_BOTH, excludes=True, label_line=True),
+    "MULTI-SAMPLE_INCLUSION_V2": Form(("included", "files")),
+    "SINGLE-SAMPLE": Form(("files",), label_line=True),
+}
+_START = re.compile(r"^[\s\"]*(CONDUIT.HDF5.|MULTI.SAMPLE.|SINGLE.SAMPLE)[^\n./]*$", re.I | re.M)
+_UNWRITABLE = re.compile(r"\s|^\.\.\.$", re.A)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SampleList:
+    """A list that has been read. It is made of arrays, which forked workers share.
+
+    Attributes:
+        path: The list's own file.
+        form: Its type, one of `FORMS`.
+        files: The file of each of its lines.
+        counts: ``(files,)`` int64: how many samples each file gives.
+    """
+
+    path: str
+    form: str
+    files: FileList
+    counts: Ints
+    _lines: Ints
+    _text: Bytes  # the names on each line, with spaces between
+    _ends: Ints
+
+    @property
+    def whole_files(self) -> bool:
+        """Whether each file is one sample."""
+        return self.form == "SINGLE-SAMPLE"
+
+    def names(self, file: int, children: Callable[[], Sequence[str]]) -> list[str]:
+        """A file's samples in order. An exclusion list calls ``children`` for the root's names."""
+        if self.whole_files:
+            return ["/"]
+        text = os.fsdecode(self._text[self._ends[file] : self._ends[file + 1]].tobytes())
+        listed = text.split(" ") if text else []
+        if not FORMS[self.form].excludes:
+            return listed
+        present, excluded = children(), {name.strip("/") for name in listed}
+        place = f"{self.path}, line {self._lines[file]}: {self.files[file]}"
+        if missing := excluded.difference(present):
+            raise DataError(
+                f"{place} has no sample {min(missing)!r} at its root to exclude. Correct the "
+                "name; for samples in nested groups, use an inclusion list."
+            )
+        if len(present) != self.counts[file] + len(excluded):
+            raise DataError(
+                f"{place} has {len(present):,} samples, but the list counts {self.counts[file]:,} "
+                f"included and {len(excluded):,} excluded. Write the list again for this file."
+            )
+        return [name for name in present if name not in excluded]
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def __repr__(self) -> str:
+        return f"SampleList({self.path!r}: {len(self):,} samples in {len(self.files):,} files)"
+
+
+def as_sample_list(
+    files: Any, base_dir: PathLike | None = None, storage_options: Mapping[str, Any] | None = None
+) -> SampleList | None:
+    """The sample list that a dataset's ``files`` argument is or names, or else None."""
+    if isinstance(files, list | tuple) and len(files) == 1:
+        files = files[0]
+    if isinstance(files, SampleList) and base_dir is None:
+        return files
+    if isinstance(files, str | os.PathLike) and not is_url(path := os.fsdecode(files)):
+        if _is_sample_list(path := os.path.expanduser(path)):
+            return read_sample_list(path, base_dir, storage_options)
+        if base_dir is not None and not os.path.exists(path):
+            raise DataError(f"{path}: no such sample list. Check the path.")
+    if base_dir is not None:
+        raise UsageError(
+            f"base_dir relocates an LBANN sample list, but files is {str(files)[:200]}. "
+            "Give the path of a sample list, or leave base_dir out."
+        )
+    return None
+
+
+def _is_sample_list(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        with _open(path) as file:
+            start = file.read(4096)
+    except (OSError, EOFError, zlib.error):
+        return not path.lower().endswith((".h5", ".hdf5"))  # reading it will say what is wrong
+    # A list in UTF-16, or under a title, is told so rather than taken for a list of paths.
+    text = re.sub("[\0\udcfe\udcff]", "", start)
+    return "\udc89HDF" not in text and bool(_START.search(text))
+
+
+def _open(path: str) -> io.TextIOWrapper:
+    with open(path, "rb") as file:
+        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def read_sample_list(
+    path: PathLike,
+    base_dir: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> SampleList:
+    """Read a list of any type in `FORMS`, gzipped or not, without opening the files that it names.
+
+    Args:
+        base_dir: Replaces the directory or URL on the list's third line. A relative directory on
+            that line is taken from the working directory, as in LBANN, unless the first file is
+            only to be found from the list's own folder.
+    """
+    path = os.path.abspath(os.path.expanduser(path))
+    try:
+        with _open(path) as file:
+            return _Parser(path, file).parse(base_dir, storage_options)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{path}: cannot read the sample list: {error}. Check the file.") from None
+
+
+class _Parser:
+    def __init__(self, path: str, file: io.TextIOWrapper) -> None:
+        self.path, self.number, self.in_ranges = path, 0, 0
+        self.lines = self._lines(file)
+
+    def fail(self, problem: str) -> DataError:
+        return DataError(f"{self.path}, line {self.number}: {problem}")
+
+    def _lines(self, file: io.TextIOWrapper) -> Iterator[bytes]:
+        total = 0
+        while line := file.readline(MOST_LINE_BYTES):
+            self.number, total = self.number + 1, total + len(line)
+            if len(line) == MOST_LINE_BYTES or total > MOST_TEXT_BYTES:
+                raise self.fail(
+                    f"a sample list has at most {MOST_TEXT_BYTES >> 30} GiB, and "
+                    f"{MOST_LINE_BYTES >> 20} MiB on a line. Split it."
+                )
+            if "\0" in line:
+                raise self.fail("this is not UTF-8 text. Save the list as UTF-8.")
+            if stripped := os.fsencode(line).strip():
+                yield stripped
+
+    def header(self, what: str) -> bytes:
+        if (line := next(self.lines, None)) is None:
+            self.number += 1
+            raise self.fail(f"the list ends where {what} should be. Get a whole copy of it.")
+        return line
+
+    def counts(self, words: list[bytes], meanings: Sequence[str]) -> list[int]:
+        if len(words) != len(meanings) or not all(w.isdigit() and len(w) < 19 for w in words):
+            raise self.fail(
+                f"expected {len(meanings)} whole numbers ({', '.join(meanings)}) with spaces "
+                f"between, but found {_shown(b' '.join(words))}. Correct the line."
+            )
+        return [int(word) for word in words]
+
+    def parse(self, base_dir: PathLike | None, options: Mapping[str, Any] | None) -> SampleList:
+        first = self.header("its type")
+        if (form := FORMS.get(name := os.fsdecode(first).upper())) is None:
+            raise self.fail(
+                f"{_shown(first)} is not a type of sample list. Start with {', '.join(FORMS)}."
+            )
+        totals = self.counts(self.header("its counts").split(), form.counts)
+        totals_line, base = self.number, os.fsdecode(self.header("its base directory"))
+        if form.label_line:
+            self.header("the name of a label file")
+        paths, counts, lines, texts, samples = [], [], [], [], 0
+        for line in self.lines:
+            path, *words = line.split()
+            count, names = self.entry(form, words)
+            if (samples := samples + count) > MOST_SAMPLES:
+                raise self.fail(f"a list has at most {MOST_SAMPLES:,} samples. Check its counts.")
+            paths.append(os.fsdecode(path).lstrip("/"))
+            counts.append(count)
+            lines.append(self.number)
+            texts.append(b" ".join(names))
+        self.number = totals_line
+        if len(paths) != totals[-1]:
+            raise self.fail(
+                f"this counts {totals[-1]:,} files, but {len(paths):,} are listed after the "
+                f"{3 + form.label_line} lines of a {name} header. Correct the count or the list."
+            )
+        if not samples:
+            raise self.fail("the list includes no samples. Give one that does.")
+        base = self.locate(base if base_dir is None else os.fsdecode(base_dir), paths[0], base_dir)
+        return SampleList(
+            self.path,
+            name,
+            FileList([f"{base}/{path}" for path in paths], storage_options=options),
+            np.array(counts, np.int64),
+            np.array(lines, np.int64),
+            np.frombuffer(b"".join(texts), np.uint8),
+            np.cumsum([0, *map(len, texts)]),
+        )
+
+    def entry(self, form: Form, words: list[bytes]) -> tuple[int, list[bytes]]:
+        """The number of samples and the names, from what follows the path on a file's line."""
+        meanings = form.counts[:-1]
+        if not meanings:
+            if words:
+                raise self.fail("a SINGLE-SAMPLE line is one path, with no spaces. Correct it.")
+            return 1, []
+        counts, names = self.counts(words[: len(meanings)], meanings), words[len(meanings) :]
+        if not form.excludes and b"..." in names:
+            names = self.expand(names)
+        expected = counts[form.excludes]
+        found = len({name.strip(b"/") for name in names}) if form.excludes else len(names)
+        if not expected == found == len(names):
+            raise self.fail(
+                f"the line counts {expected:,} {meanings[form.excludes]} samples, but names "
+                f"{found:,}{' distinct ones' * (found < len(names))}. Correct the count or the "
+                "names, which cannot hold spaces."
+            )
+        return counts[0], names
+
+    def expand(self, words: list[bytes]) -> list[bytes]:
+        """Spell out each range ``a ... b``, with the zeros that ``a`` is padded with."""
+        names: list[bytes] = []
+        for low, word, high in zip([b"", *words], words, [*words[1:], b""]):
+            if word != b"...":
+                names.append(word)
+                continue
+            if not all(w.isdigit() and len(w) < 19 for w in (low, high)) or int(low) >= int(high):
+                raise self.fail(
+                    f"{_shown(low + b' ... ' + high)} is not a range. Put '...' between a whole "
+                    "number and a larger one."
+                )
+            self.in_ranges += int(high) - int(low)
+            if self.in_ranges > MOST_IN_RANGES:
+                raise self.fail(f"ranges may span {MOST_IN_RANGES:,} samples in all. Name them.")
+            names += [b"%0*d" % (len(low), n) for n in range(int(low) + 1, int(high))]
+        return names
+
+    def locate(self, base: str, first: str, given: PathLike | None) -> str:
+        if is_url(base):
+            if given is None:  # a list from elsewhere must not decide which servers we contact
+                raise DataError(f"{self.path}: the base directory is a URL. Pass it as base_dir.")
+            return base.rstrip("/")
+        here = os.path.abspath(os.path.expanduser(base))
+        beside = os.path.normpath(os.path.join(os.path.dirname(self.path), base))
+        found = (folder for folder in (here, beside) if os.path.exists(f"{folder}/{first}"))
+        return (next(found, here) if given is None else here).rstrip("/")
+
+
+def _shown(text: bytes) -> str:
+    return repr(os.fsdecode(text[:80]))
+
+
+def write_sample_list(
+    path: PathLike,
+    samples: Sequence[tuple[str, Sequence[str], Sequence[str]]],
+    *,
+    form: str = "CONDUIT_HDF5_INCLUSION",
+    base_dir: PathLike | None = None,
+) -> None:
+    """Write a list that LBANN reads too. It is gzipped if ``path`` ends in ``.gz``.
+
+    Args:
+        samples: For each line, a file, the names that it gives, and its other samples' names.
+        form: One of `FORMS`.
+        base_dir: The folder that the files are named from; by default the deepest that holds all.
+    """
+    if (layout := FORMS.get(form := form.upper())) is None:
+        raise UsageError(f"form is {form!r}. Choose from {', '.join(FORMS)}.")
+    if not samples or any(is_url(os.fspath(file)) for file, _, _ in samples):
+        raise UsageError(f"{path}: a sample list names local files. Give at least one, and no URL.")
+    files = [os.path.abspath(file) for file, _, _ in samples]
+    folders = map(os.path.dirname, files)
+    base = os.path.commonpath(folders) if base_dir is None else os.path.abspath(base_dir)
+    numbers = len(layout.counts) - 1
+    totals = [sum(len(sample[k]) for sample in samples) for k in (1, 2)]
+    lines = [form, " ".join(map(str, [*totals[:numbers], len(samples)])), base]
+    lines += ["labels.txt"] * layout.label_line  # a line that the HDF5 readers skip
+    for file, (_, included, excluded) in zip(files, samples):
+        if not numbers and list(included) != ["/"]:
+            raise UsageError(f"{form} makes each file one sample. Choose another form.")
+        names = excluded if layout.excludes else included if numbers else []
+        relative, counts = os.path.relpath(file, base), [len(included), len(excluded)][:numbers]
+        if odd := next(filter(_UNWRITABLE.search, [relative, *names]), None):
+            raise UsageError(f"{file}: a sample list cannot hold the name {odd!r}. Rename it.")
+        lines.append(" ".join([relative, *map(str, counts), *names]))
+    data = os.fsencode("\n".join([*lines, ""]))
+    try:
+        with open(path, "wb") as out:
+            out.write(gzip.compress(data) if os.fspath(path).endswith(".gz") else data)
+    except OSError as error:
+        raise DataError(f"{path}: cannot write the list: {error.strerror}. Check it.") from None
