@@ -2,18 +2,18 @@
 
 import gzip
 import io
+import itertools
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.errors import DataError, UsageError
 from ...core.files import FileList, PathLike, is_url
-from ...core.syscalls import Bytes, Ints
+from ..groups import Groups
 
 MOST_LINE_BYTES = 1 << 28
 MOST_TEXT_BYTES = 1 << 33  # a list of all 100 million JAG samples has under 2 GiB
@@ -42,88 +42,17 @@ _START = re.compile(r"^[\s\"]*(CONDUIT.HDF5.|MULTI.SAMPLE.|SINGLE.SAMPLE)[^\n./]
 _UNWRITABLE = re.compile(r"\s|^\.\.\.$", re.A)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class SampleList:
-    """A list that has been read. It is made of arrays, which forked workers share.
-
-    Attributes:
-        path: The list's own file.
-        form: Its type, one of `FORMS`.
-        files: The file of each of its lines.
-        counts: ``(files,)`` int64: how many samples each file gives.
-    """
-
-    path: str
-    form: str
-    files: FileList
-    counts: Ints
-    _lines: Ints
-    _text: Bytes  # the names on each line, with spaces between
-    _ends: Ints
-
-    @property
-    def whole_files(self) -> bool:
-        """Whether each file is one sample."""
-        return self.form == "SINGLE-SAMPLE"
-
-    def names(self, file: int, children: Callable[[], Sequence[str]]) -> list[str]:
-        """A file's samples in order. An exclusion list calls ``children`` for the root's names."""
-        if self.whole_files:
-            return ["/"]
-        text = os.fsdecode(self._text[self._ends[file] : self._ends[file + 1]].tobytes())
-        listed = text.split(" ") if text else []
-        if not FORMS[self.form].excludes:
-            return listed
-        present, excluded = children(), {name.strip("/") for name in listed}
-        place = f"{self.path}, line {self._lines[file]}: {self.files[file]}"
-        if missing := excluded.difference(present):
-            raise DataError(
-                f"{place} has no sample {min(missing)!r} at its root to exclude. Correct the "
-                "name; for samples in nested groups, use an inclusion list."
-            )
-        if len(present) != self.counts[file] + len(excluded):
-            raise DataError(
-                f"{place} has {len(present):,} samples, but the list counts {self.counts[file]:,} "
-                f"included and {len(excluded):,} excluded. Write the list again for this file."
-            )
-        return [name for name in present if name not in excluded]
-
-    def __len__(self) -> int:
-        return int(self.counts.sum())
-
-    def __repr__(self) -> str:
-        return f"SampleList({self.path!r}: {len(self):,} samples in {len(self.files):,} files)"
-
-
-def as_sample_list(
-    files: Any, base_dir: PathLike | None = None, storage_options: Mapping[str, Any] | None = None
-) -> SampleList | None:
-    """The sample list that a dataset's ``files`` argument is or names, or else None."""
-    if isinstance(files, list | tuple) and len(files) == 1:
-        files = files[0]
-    if isinstance(files, SampleList) and base_dir is None:
-        return files
-    if isinstance(files, str | os.PathLike) and not is_url(path := os.fsdecode(files)):
-        if _is_sample_list(path := os.path.expanduser(path)):
-            return read_sample_list(path, base_dir, storage_options)
-        if base_dir is not None and not os.path.exists(path):
-            raise DataError(f"{path}: no such sample list. Check the path.")
-    if base_dir is not None:
-        raise UsageError(
-            f"base_dir relocates an LBANN sample list, but files is {str(files)[:200]}. "
-            "Give the path of a sample list, or leave base_dir out."
-        )
-    return None
-
-
-def _is_sample_list(path: str) -> bool:
-    if not os.path.isfile(path):
+def is_sample_list(files: object) -> bool:
+    """Whether a dataset's ``files`` argument is the path of a local sample list."""
+    if not isinstance(files, str | os.PathLike):
+        return False
+    if not os.path.isfile(path := os.path.expanduser(files)):
         return False
     try:
         with _open(path) as file:
             start = file.read(4096)
     except (OSError, EOFError, zlib.error):
-        return not path.lower().endswith((".h5", ".hdf5"))  # reading it will say what is wrong
+        return path.endswith(".gz")  # reading it will say what is wrong
     # A list in UTF-16, or under a title, is told so rather than taken for a list of paths.
     text = re.sub("[\0\udcfe\udcff]", "", start)
     return "\udc89HDF" not in text and bool(_START.search(text))
@@ -139,7 +68,7 @@ def read_sample_list(
     path: PathLike,
     base_dir: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> SampleList:
+) -> Groups:
     """Read a list of any type in `FORMS`, gzipped or not, without opening the files that it names.
 
     Args:
@@ -191,7 +120,7 @@ class _Parser:
             )
         return [int(word) for word in words]
 
-    def parse(self, base_dir: PathLike | None, options: Mapping[str, Any] | None) -> SampleList:
+    def parse(self, base_dir: PathLike | None, options: Mapping[str, Any] | None) -> Groups:
         first = self.header("its type")
         if (form := FORMS.get(name := os.fsdecode(first).upper())) is None:
             raise self.fail(
@@ -201,7 +130,7 @@ class _Parser:
         totals_line, base = self.number, os.fsdecode(self.header("its base directory"))
         if form.label_line:
             self.header("the name of a label file")
-        paths, counts, lines, texts, samples = [], [], [], [], 0
+        paths, counts, texts, samples = [], [], [], 0
         for line in self.lines:
             path, *words = line.split()
             count, names = self.entry(form, words)
@@ -209,8 +138,7 @@ class _Parser:
                 raise self.fail(f"a list has at most {MOST_SAMPLES:,} samples. Check its counts.")
             paths.append(os.fsdecode(path).lstrip("/"))
             counts.append(count)
-            lines.append(self.number)
-            texts.append(b" ".join(names))
+            texts.append(os.fsdecode(b" ".join(names)))
         self.number = totals_line
         if len(paths) != totals[-1]:
             raise self.fail(
@@ -220,15 +148,11 @@ class _Parser:
         if not samples:
             raise self.fail("the list includes no samples. Give one that does.")
         base = self.locate(base if base_dir is None else os.fsdecode(base_dir), paths[0], base_dir)
-        return SampleList(
-            self.path,
-            name,
-            FileList([f"{base}/{path}" for path in paths], storage_options=options),
-            np.array(counts, np.int64),
-            np.array(lines, np.int64),
-            np.frombuffer(b"".join(texts), np.uint8),
-            np.cumsum([0, *map(len, texts)]),
-        )
+        files = FileList([f"{base}/{path}" for path in paths], storage_options=options)
+        listed = (text.split(" ") if text else [] for text in texts)
+        if form.excludes:
+            return Groups.excluding(files, np.array(counts), list(listed))
+        return Groups(files, np.array(counts), itertools.chain.from_iterable(listed))
 
     def entry(self, form: Form, words: list[bytes]) -> tuple[int, list[bytes]]:
         """The number of samples and the names, from what follows the path on a file's line."""
@@ -236,12 +160,13 @@ class _Parser:
         if not meanings:
             if words:
                 raise self.fail("a SINGLE-SAMPLE line is one path, with no spaces. Correct it.")
-            return 1, []
+            return 1, [b"."]
         counts, names = self.counts(words[: len(meanings)], meanings), words[len(meanings) :]
+        names = [name.strip(b"/") or b"." for name in names]
         if not form.excludes and b"..." in names:
             names = self.expand(names)
         expected = counts[form.excludes]
-        found = len({name.strip(b"/") for name in names}) if form.excludes else len(names)
+        found = len(set(names)) if form.excludes else len(names)
         if not expected == found == len(names):
             raise self.fail(
                 f"the line counts {expected:,} {meanings[form.excludes]} samples, but names "
@@ -309,7 +234,7 @@ def write_sample_list(
     lines = [form, " ".join(map(str, [*totals[:numbers], len(samples)])), base]
     lines += ["labels.txt"] * layout.label_line  # a line that the HDF5 readers skip
     for file, (_, included, excluded) in zip(files, samples):
-        if not numbers and list(included) != ["/"]:
+        if not numbers and list(included) != ["."]:
             raise UsageError(f"{form} makes each file one sample. Choose another form.")
         names = excluded if layout.excludes else included if numbers else []
         relative, counts = os.path.relpath(file, base), [len(included), len(excluded)][:numbers]
