@@ -1,0 +1,213 @@
+"""Writing a fill into integer boxes: with a mask on any device, or row by row on the CPU."""
+
+from typing import Any, cast
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching.ragged import RaggedBatch
+from ..core import tensors
+from ..core.jit import copy_bytes, kernel, pointer
+from .fills import choose, spread
+from .layout import B, array, each, launch, on_host, to_device, words
+
+
+def box_mask(batch: Tensor, boxes: Tensor, axes: list[int]) -> Tensor:
+    """Where ``boxes`` ``(1 or N, regions, 2, axes)`` lie. Axes that they span have length 1.
+
+    Along each axis a byte says which of eight regions cover that position, so eight regions cost
+    one AND a pixel.
+    """
+    boxes, masks = to_device(boxes, batch.device), []
+    lengths = [batch.shape[axis + 1] for axis in axes]
+    index = torch.arange(max(lengths), device=batch.device)
+    for first in range(0, max(boxes.shape[1], 1), 8):
+        start, stop = boxes[:, first : first + 8, :, :, None].unbind(2)
+        spans = (index >= start) & (index < stop)  # (N, regions, axes, longest)
+        if spans.shape[1] == 1:
+            bits = spans[:, 0]
+        else:
+            shifts = torch.arange(spans.shape[1], dtype=torch.uint8, device=batch.device)
+            bits = (spans << shifts[:, None, None]).sum(1, dtype=torch.uint8)
+        inside = None
+        for i, (axis, length) in enumerate(zip(axes, lengths)):
+            shape = [length if other == axis else 1 for other in range(batch.ndim - 1)]
+            line = bits[:, i, :length].view(len(bits), *shape)
+            inside = line if inside is None else inside & line
+        assert inside is not None
+        masks = [inside | masks[0] if masks else inside]
+    return masks[0].bool()
+
+
+def fill_boxes(
+    batch: B, boxes: Tensor, axes: list[int], fill: Tensor, channel: int | None, inplace: bool
+) -> B:
+    """Set ``boxes``, which hold starts then stops within bounds, to a table from `per_channel`."""
+    if _kernel_fits(batch, inplace) and on_host(boxes, fill):
+        return _fill_on_host(batch, boxes, axes, fill, channel, inplace, False)
+
+    def dense(data: Tensor, boxes: Tensor, fill: Tensor) -> Tensor:
+        return _blend(data, box_mask(data, boxes, axes), spread(fill, channel, data), inplace)
+
+    result = each(batch, dense, boxes, fill)
+    return batch if inplace else result
+
+
+def fill_boxes_with_noise(
+    batch: B, boxes: Tensor, axes: list[int], noise: tuple[float, float], seed: int, inplace: bool
+) -> B:
+    """Set ``boxes`` to normal noise of a mean and deviation. Each device has its own generator."""
+    device = batch.device
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+    if _kernel_fits(batch, inplace) and on_host(boxes):  # draw only as much as the boxes hold
+        samples = list(batch) if isinstance(batch, RaggedBatch) else [batch[0]]
+        depth = [np.prod([n for i, n in enumerate(s.shape) if i not in axes]) for s in samples]
+        volume = np.diff(boxes.numpy(), axis=2).prod(-1).sum((1, 2)) * np.array(depth, np.int64)
+        if 0 < volume.sum() <= sum(map(Tensor.numel, samples)) * (len(batch) // len(samples)):
+            pool = tensors.empty((1, int(volume.sum())), batch.dtype)
+            pool.normal_(*noise, generator=generator)
+            return _fill_on_host(batch, boxes, axes, pool, None, inplace, True)
+
+    def dense(data: Tensor, boxes: Tensor) -> Tensor:
+        values = torch.empty_like(data).normal_(*noise, generator=generator)
+        return _blend(data, box_mask(data, boxes, axes), values, inplace)
+
+    result = each(batch, dense, boxes)
+    return batch if inplace else result
+
+
+def _blend(data: Tensor, mask: Tensor, fill: Tensor, inplace: bool) -> Tensor:
+    if not inplace:
+        return choose(mask, fill, data)
+    if data.requires_grad or fill.requires_grad or torch.compiler.is_compiling():
+        return data.copy_(choose(mask, fill, data))
+    bits = tensors.signed(data)
+    torch.where(mask, tensors.signed(fill), bits, out=bits)
+    return data
+
+
+def _kernel_fits(batch: Tensor | RaggedBatch, inplace: bool) -> bool:
+    parts = list(batch) if isinstance(batch, RaggedBatch) else [batch]
+    return on_host(*parts) and (not inplace or all(part.is_contiguous() for part in parts))
+
+
+def _fill_on_host(
+    batch: B,
+    boxes: Tensor,
+    axes: list[int],
+    fill: Tensor,
+    channel: int | None,
+    inplace: bool,
+    noise: bool,
+) -> B:
+    result: Any
+    if isinstance(batch, RaggedBatch):
+        sources = [sample.contiguous() for sample in batch]
+        targets = sources
+        if not inplace:
+            counts = [sample.numel() for sample in sources]
+            flat = tensors.empty((sum(counts),), batch.dtype).split(counts)
+            targets = [piece.view(sample.shape) for piece, sample in zip(flat, sources)]
+        result, shapes = batch if inplace else RaggedBatch(targets), batch.shapes
+    else:
+        sources = [cast(Tensor, batch).contiguous()]
+        result = batch if inplace else tensors.empty(sources[0].shape, batch.dtype)
+        targets, shapes = [result], [sources[0].shape[1:]]
+    # One row for a dense batch, or for each ragged sample: its two addresses, then its shape.
+    rows = [(s.data_ptr(), t.data_ptr(), *shape) for s, t, shape in zip(sources, targets, shapes)]
+    # Noise is taken in order, and a few boxes written in place are not worth waking a thread.
+    work = 0 if noise else sum(source.nbytes for source in sources) // (8 if inplace else 1)
+    ndim = len(shapes[0])
+    columns = np.array([axes.index(i) if i in axes else -1 for i in range(ndim)])
+    along = _NOISE if noise else _CONSTANT if channel is None else channel
+    plan = np.array(rows), array(boxes), columns, words(fill), along
+    launch(lambda a, b: _fill(a, b, *plan, np.empty((4, ndim), np.int64)), len(batch), work)
+    if inplace:
+        torch.autograd.graph.increment_version(targets)  # so that autograd notices the write
+    return cast(B, result)
+
+
+_CONSTANT, _NOISE = -1, -2
+
+
+@kernel
+def _fill(
+    first: int, last: int, rows: Any, boxes: Any, column: Any, fill: Any, along: int, scratch: Any
+) -> None:
+    ndim, taken = len(column), 0
+    low, high, at, step = scratch[0], scratch[1], scratch[2], scratch[3]
+    for n in range(first, last):
+        row, size = rows[n if len(rows) > 1 else 0], 1
+        for axis in range(ndim - 1, -1, -1):
+            step[axis] = size
+            size *= row[2 + axis]
+        skip = 0 if len(rows) > 1 else n * size * fill.itemsize
+        if row[0] != row[1]:  # copied a sample at a time, so that it is filled while in the cache
+            copy_bytes(row[1] + skip, row[0] + skip, size * fill.itemsize)
+        out = numba.carray(pointer(row[1] + skip), size, fill.dtype)
+        values, regions = fill[n if len(fill) > 1 else 0], boxes[n if len(boxes) > 1 else 0]
+        for region in range(len(regions)):
+            empty = False
+            for axis in range(ndim):
+                i = column[axis]
+                low[axis] = at[axis] = regions[region, 0, i] if i >= 0 else 0
+                high[axis] = regions[region, 1, i] if i >= 0 else row[2 + axis]
+                empty |= low[axis] >= high[axis]
+            if empty:
+                continue
+            # Trailing axes that are covered in full join the one before them, into longer runs.
+            inner = ndim - 1
+            while inner > max(along, 0) and high[inner] - low[inner] == row[2 + inner]:
+                inner -= 1
+            outer = inner if along == inner else inner - 1  # each of its steps is one run
+            run = step[inner] * (1 if along == inner else high[inner] - low[inner])
+            count, stride = (high[outer] - low[outer], step[outer]) if outer >= 0 else (1, 0)
+            while True:
+                start = 0
+                for axis in range(inner + 1):
+                    start += at[axis] * step[axis]
+                if along == _NOISE:
+                    for k in range(count):
+                        _copy_run(out, start + k * stride, values, taken, run)
+                        taken += run
+                elif along == outer and along >= 0:
+                    for k in range(count):
+                        _fill_runs(out, start + k * stride, 1, 0, run, values[low[along] + k])
+                else:
+                    value = values[at[along] if along >= 0 else 0]
+                    _fill_runs(out, start, count, stride, run, value)
+                axis = outer - 1
+                while axis >= 0 and at[axis] + 1 == high[axis]:
+                    at[axis] = low[axis]
+                    axis -= 1
+                if axis < 0:
+                    break
+                at[axis] += 1
+
+
+@kernel
+def _copy_run(out: Any, start: int, values: Any, taken: int, run: int) -> None:
+    for i in range(run):
+        out[np.uint64(start + i)] = values[np.uint64(taken + i)]
+
+
+@kernel
+def _fill_runs(out: Any, start: int, count: int, stride: int, run: int, value: Any) -> None:
+    """Runs are short, so they are written in whole vectors, of which the last may overlap."""
+    for k in range(count):
+        at = start + k * stride
+        if run >= 128 or run < 4:
+            for i in range(run):
+                out[np.uint64(at + i)] = value
+        elif run >= 8:
+            done = 0
+            while done < run:
+                here = at + min(done, run - 8)
+                for i in range(8):
+                    out[np.uint64(here) + np.uint64(i)] = value
+                done += 8
+        else:
+            for i in range(4):
+                out[np.uint64(at + i)] = out[np.uint64(at + run - 4 + i)] = value

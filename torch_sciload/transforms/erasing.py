@@ -1,0 +1,329 @@
+"""Erasing regions: given ones, by the rules of DALI's operator, or random ones."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching.ragged import RaggedBatch
+from ..core.errors import UsageError
+from .base import Keys, Part, Transform, for_part, named_keys
+from .boxes import box_mask, fill_boxes, fill_boxes_with_noise
+from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
+from .fills import fill_for
+from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes, to_device
+
+
+def erase(
+    batch: B,
+    anchor: Any,
+    shape: Any,
+    *,
+    layout: str | None = None,
+    axes: Sequence[int] | None = None,
+    axis_names: str | None = None,
+    fill_value: Any = 0,
+    normalized: bool = False,
+    normalized_anchor: bool = False,
+    normalized_shape: bool = False,
+    centered_anchor: bool = False,
+    inplace: bool = False,
+) -> B:
+    """Set regions of each sample to ``fill_value``. Shape, dtype and device are kept.
+
+    A region runs from ``trunc(anchor)`` up to ``trunc(anchor + shape)``, computed in float32 and
+    clipped to the sample. One whose extent is zero, negative or NaN erases nothing.
+
+    Args:
+        batch: ``(N, ...)`` of any dtype, or a RaggedBatch.
+        anchor: Where the regions start, or None for zeros. Flat or ``(regions, axes)``, it is
+            shared by the batch; ``(N, regions, axes)`` gives each sample its own, and in nested
+            lists or a RaggedBatch their numbers of regions may differ.
+        shape: The regions' extents, in the same forms.
+        layout: A letter for each axis of one sample: W, HW or CHW by default.
+        axes: The axes of one sample that the numbers refer to. Others are erased in full.
+        axis_names: The same, as letters of the layout. The default is every axis but C.
+        fill_value: A number, ``(C,)``, ``(N, 1)`` or ``(N, C)``. On integers its fraction is cut.
+        normalized: Sets both ``normalized_anchor`` and ``normalized_shape``.
+        normalized_anchor: Anchors are fractions of the sample's size.
+        normalized_shape: Extents are fractions of the sample's size.
+        centered_anchor: An anchor is the middle of its region.
+        inplace: Write into ``batch`` and return it.
+
+    Example:
+        >>> erase(torch.ones(1, 2, 4), anchor=[0, 1], shape=[1, 2], fill_value=7)
+        tensor([[[1., 7., 7., 1.],
+                 [1., 1., 1., 1.]]])
+    """
+    if normalized and (normalized_anchor or normalized_shape):
+        raise UsageError("normalized= sets normalized_anchor and normalized_shape. Give it alone.")
+    chosen = _chosen_axes(sample_ndim(batch), layout, axes, axis_names)
+    extents = _regions("shape", shape, len(batch), len(chosen))
+    anchors = torch.zeros_like(extents)
+    if anchor is not None:
+        anchors = _regions("anchor", anchor, len(batch), len(chosen))
+    counts = [_region_counts(v, t) for v, t in ((anchor, anchors), (shape, extents))]
+    if anchor is not None and counts[0] != counts[1]:
+        raise UsageError(
+            f"anchor gives {counts[0]} regions but shape gives {counts[1]}. "
+            "Each region needs its own anchor and its own extent."
+        )
+    fractions = normalized or normalized_anchor, normalized or normalized_shape
+    boxes = _boxes(anchors, extents, sizes(batch, chosen), fractions, centered_anchor)
+    return fill_boxes(batch, boxes, chosen, *fill_for(fill_value, batch, layout), inplace)
+
+
+def _chosen_axes(
+    ndim: int, layout: str | None, axes: Sequence[int] | None, names: str | None
+) -> list[int]:
+    if axes is None:
+        layout = sample_layout(layout, ndim)
+        chosen = find_axes(layout.replace("C", "") if names is None else names, layout, ndim)
+    elif names is not None:
+        raise UsageError("axes= and axis_names= both choose the axes. Give only one.")
+    else:
+        if layout:
+            sample_layout(layout, ndim)
+        chosen = [int(axis) % ndim for axis in axes if -ndim <= axis < ndim]
+        if len(set(chosen)) != len(axes):
+            raise UsageError(f"axes={axes} must name different axes of a sample, which has {ndim}.")
+    if not chosen:
+        raise UsageError("No axis is chosen for erasing. Give axes= or axis_names=.")
+    return chosen
+
+
+def _is_nested(values: Any) -> bool:
+    """Whether ``values`` lists the regions of each sample, whose numbers may differ."""
+    if not isinstance(values, list | tuple):
+        return isinstance(values, RaggedBatch)
+    for item in values:
+        if isinstance(item, list | tuple):
+            return not item or isinstance(item[0], list | tuple) or getattr(item[0], "ndim", 0) > 0
+        return getattr(item, "ndim", 0) > 1
+    return False
+
+
+def _region_counts(values: Any, regions: Tensor) -> int | list[int]:
+    counts = [len(item) for item in values] if _is_nested(values) else []
+    return counts if len(set(counts)) > 1 else regions.shape[1]
+
+
+def _regions(name: str, values: Any, count: int, axes: int) -> Tensor:
+    """``(1 or N, regions, axes)``. Samples with fewer regions get empty ones."""
+    if _is_nested(values):
+        rows = [_regions(name, item, 1, axes)[0] for item in values]
+        wide = any(row.is_floating_point() and len(row) for row in rows)
+        rows = [row.to(torch.float32 if wide else torch.int64) for row in rows]
+        values = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    elif not isinstance(values, Tensor):
+        try:
+            plain = isinstance(values, list | tuple | int | float)
+            values = torch.tensor(values if plain else np.array(values).tolist(), device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"{name} must be numbers, equally many a region: {error}") from None
+    if values.ndim < 3 and values.numel() % axes == 0:
+        if values.ndim < 2 or values.shape[1] == axes:
+            return values.reshape(1, values.numel() // axes, axes)
+    elif values.ndim == 3 and len(values) in (1, count) and values.shape[2] == axes:
+        return values
+    raise UsageError(
+        f"{name} has shape {tuple(values.shape)}. With {axes} axes chosen and {count} samples it "
+        f"must be flat with a multiple of {axes} numbers, (regions, {axes}) or "
+        f"({count}, regions, {axes})."
+    )
+
+
+def _boxes(
+    anchors: Tensor,
+    extents: Tensor,
+    grid: list[list[int]],
+    fractions: tuple[bool, bool],
+    centered: bool,
+) -> Tensor:
+    """``(1 or N, regions, 2, axes)`` int64 starts and stops, computed where the numbers are."""
+    device = extents.device if anchors.is_cpu else anchors.device
+    lengths = to_device(torch.tensor(grid, device="cpu"), device)[:, None]
+    whole = not (anchors.is_floating_point() or extents.is_floating_point() or any(fractions))
+    # float32 would move whole-numbered edges on a very long axis.
+    dtype = torch.float64 if whole and max(map(max, grid)) > 2**22 else torch.float32
+    start, extent = (to_device(t.detach(), device).to(dtype) for t in (anchors, extents))
+    # The clamps make infinities finite, and keep a compiler from fusing two roundings into one.
+    start = (start * lengths if fractions[0] else start).clamp(-(2.0**59), 2.0**59)
+    extent = (extent * lengths if fractions[1] else extent).clamp(-(2.0**61), 2.0**61)
+    if centered:
+        start = start - extent / 2
+    stop = start + extent
+    edges = torch.stack([start.expand_as(stop), stop], 2).nan_to_num(0).long()
+    return edges.clamp(min=0).minimum(lengths[:, None])
+
+
+class Erase(Transform):
+    """Erase fixed regions, in ``eval()`` too. The arguments are those of `erase`.
+
+    ``fill_value`` may also map each key to its fill.
+
+    Example:
+        >>> Erase([0], [2], fill_value=-1)({"flux": torch.zeros(1, 4), "z": torch.ones(1)})
+        {'flux': tensor([[-1., -1.,  0.,  0.]]), 'z': tensor([1.])}
+    """
+
+    def __init__(
+        self,
+        anchor: Any,
+        shape: Any,
+        *,
+        keys: Keys = None,
+        layout: str | None = None,
+        axes: Sequence[int] | None = None,
+        axis_names: str | None = None,
+        fill_value: Any = 0,
+        normalized: bool = False,
+        normalized_anchor: bool = False,
+        normalized_shape: bool = False,
+        centered_anchor: bool = False,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__(named_keys(keys, fill_value), layout)
+        self.anchor, self.shape, self.fill_value = anchor, shape, fill_value
+        self.axes, self.axis_names, self.inplace = axes, axis_names, inplace
+        self.normalized, self.centered_anchor = normalized, centered_anchor
+        self.normalized_anchor, self.normalized_shape = normalized_anchor, normalized_shape
+
+    def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
+        if self.axes is not None and len({sample_ndim(part.data) for part in parts}) > 1:
+            raise UsageError("axes= would mean different axes in these outputs. Use axis_names=.")
+        return {
+            part.key: erase(
+                part.data,
+                self.anchor,
+                self.shape,
+                layout=part.layout,
+                axes=self.axes,
+                axis_names=self.axis_names,
+                fill_value=for_part(self.fill_value, part, parts, 0),
+                normalized=self.normalized,
+                normalized_anchor=self.normalized_anchor,
+                normalized_shape=self.normalized_shape,
+                centered_anchor=self.centered_anchor,
+                inplace=self.inplace,
+            )
+            for part in parts
+        }
+
+
+class RandomErase(RandomTransform):
+    """Erase random boxes: different ones in each sample, the same ones in each of its keys.
+
+    Args:
+        keys: The outputs to erase in. By default those that ``fill_value`` maps, or the image.
+        p: The chance that a sample is erased in at all.
+        count: The number of boxes, or its least and most.
+        area: The fraction of the sample that a box covers, or its range.
+        aspect: A box's width over its height, or its range.
+        fill_value: A number, ``(C,)`` or ``"noise"``, or a mapping of keys to those.
+        noise: The mean and standard deviation of the normal noise, which needs float data.
+        mask_key: Also output a bool mask under this name, true where erased, with length 1 on the
+            axes that boxes span. For a lone tensor the result is then ``(erased, mask)``.
+        axis_names: The axes that boxes are drawn on: by default D, H and W, where they exist.
+        inplace: Write into the batch.
+
+    Example:
+        >>> augment = RandomErase(p=1, area=0.25, aspect=1, mask_key="erased", seed=0)
+        >>> batch = augment({"image": torch.ones(2, 3, 8, 8)})
+        >>> batch["erased"].shape, batch["erased"].sum((1, 2, 3))
+        (torch.Size([2, 1, 8, 8]), tensor([16, 16]))
+    """
+
+    def __init__(
+        self,
+        keys: Keys = None,
+        *,
+        p: float = 0.5,
+        count: int | tuple[int, int] = 1,
+        area: Range = (0.02, 0.33),
+        aspect: Range = (0.3, 3.3),
+        fill_value: Any = 0,
+        noise: tuple[float, float] = (0.0, 1.0),
+        mask_key: str | None = None,
+        layout: str | None = None,
+        axis_names: str | None = None,
+        inplace: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(named_keys(keys, fill_value), layout, seed)
+        self.p = as_range("p", [p, p], 0, 1)[0]
+        self.count = as_range("count", count, 0, math.inf)
+        if any(number != int(number) for number in self.count):
+            raise UsageError(f"count={count!r} must be whole numbers.")
+        self.area = as_range("area", area, 0, 1)
+        self.aspect = as_range("aspect", aspect, 1e-6, 1e6)
+        self.fill_value, self.noise, self.mask_key = fill_value, noise, mask_key
+        self.axis_names, self.inplace = axis_names, inplace
+
+    def draw(self, parts: list[Part]) -> tuple[str, Tensor, int]:
+        """The axes, int64 ``(N, regions, 2, axes)`` starts and stops, and a seed for noise."""
+        names, grid = shared_grid(parts, self.axis_names)
+        least, most = map(int, self.count)
+        u = self.stream.uniform(len(parts[0].data), most, 4 + len(names))
+        grid = grid[:, None]
+        extents = np.rint(box_extents(grid, self.area, self.aspect, u[..., 2:4]))
+        extents = np.minimum(np.maximum(extents, self.area[1] > 0), grid)
+        if self.p < 1:
+            extents *= u[:, :1, :1] < self.p
+        if least < most:
+            extents *= np.arange(most)[:, None] < least + (u[:, :1, 1:2] * (most - least + 1)) // 1
+        boxes = np.empty((len(u), most, 2, len(names)), np.int64)
+        boxes[:, :, 0] = u[..., 4:] * (grid - extents + 1)
+        boxes[:, :, 1] = boxes[:, :, 0] + extents
+        return (
+            names,
+            torch.from_numpy(boxes),
+            int.from_bytes(u[:1, :1, 1:3].tobytes()) % (2**61 - 1),
+        )
+
+    def apply_draw(self, parts: list[Part], drawn: tuple[str, Tensor, int]) -> dict[Any, Batch]:
+        names, boxes, seed = drawn
+        results = {}
+        for i, part in enumerate(parts):
+            data, value = part.data, for_part(self.fill_value, part, parts, 0)
+            axes = find_axes(names, part.layout, sample_ndim(data))
+            if not isinstance(value, str):
+                fill = fill_for(value, data, part.layout)
+                results[part.key] = fill_boxes(data, boxes, axes, *fill, self.inplace)
+            elif value == "noise" and data.dtype.is_floating_point:
+                options = self.noise, seed + i, self.inplace
+                results[part.key] = fill_boxes_with_noise(data, boxes, axes, *options)
+            else:
+                raise UsageError(
+                    f"Cannot fill {part.key!r}, which is {data.dtype}, with {value!r}. Float data "
+                    "takes 'noise'; give other keys a number, in a mapping of keys to fills."
+                )
+        return results | self._mask(parts, names, boxes)
+
+    def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
+        results = super().transform_all(parts)
+        if self.training or self.mask_key is None:
+            return results
+        names = shared_grid(parts, self.axis_names)[0]  # the batch keeps its outputs in eval()
+        return results | self._mask(
+            parts, names, torch.zeros(1, 0, 2, len(names), dtype=torch.long)
+        )
+
+    def _mask(self, parts: list[Part], names: str, boxes: Tensor) -> dict[Any, Batch]:
+        if self.mask_key is None:
+            return {}
+        if any(part.key == self.mask_key for part in parts):
+            raise UsageError(f"mask_key={self.mask_key!r} is also erased in. Choose another name.")
+        axes = find_axes(names, parts[0].layout, sample_ndim(parts[0].data))
+
+        def mask(data: Tensor, boxes: Tensor) -> Tensor:
+            shape = [n if axis in axes else 1 for axis, n in enumerate(data.shape[1:])]
+            blank = torch.zeros(len(data), *shape, dtype=torch.bool, device=data.device)
+            if not data.is_cpu:
+                return blank | box_mask(data, boxes, axes)
+            return fill_boxes(blank, boxes, axes, blank.new_ones(1, 1), None, True)
+
+        return {self.mask_key: each(parts[0].data, mask, boxes)}

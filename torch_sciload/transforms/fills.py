@@ -1,0 +1,122 @@
+"""Constants that are given for the whole batch, for each channel, or for each sample."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import tensors
+from ..core.errors import UsageError
+from .layout import Batch, find_axes, on_host, sample_layout, sample_ndim, sizes, to_device
+
+
+def fill_for(value: Any, batch: Batch, layout: str | None) -> tuple[Tensor, int | None]:
+    """A ``fill_value`` in the batch's dtype, as `per_channel` gives it."""
+    value = 0 if isinstance(value, list | tuple) and not value else value
+    return per_channel("fill_value", _fill_values(value, batch.dtype), batch, layout or None)
+
+
+def _fill_values(value: Any, dtype: torch.dtype) -> Tensor:
+    """A fill as a tensor of ``dtype``, with fractions cut for integers.
+
+    A value that does not fit raises. One that is on a device cannot be looked at, and saturates.
+    """
+    if isinstance(value, Tensor) and (value.dtype == dtype or not on_host(value)):
+        return _saturate(value, dtype)
+    try:
+        if isinstance(value, Tensor):
+            value = value.detach()
+            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        if isinstance(value, np.ndarray | np.generic):
+            return tensors.convert(np.array(value, value.dtype.newbyteorder("=")), dtype)
+        return torch.tensor(_fitting(value, dtype), dtype=dtype, device="cpu")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"Cannot use that fill_value on {dtype} data: {error}. Give numbers that it holds."
+        ) from None
+
+
+def _limits(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _fitting(value: Any, dtype: torch.dtype) -> Any:
+    """Python numbers, checked one by one: no array type holds both 2**64 - 1 and 0.5."""
+    if isinstance(value, list | tuple):
+        return [_fitting(item, dtype) for item in value]
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return _fitting(value.tolist(), dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        if torch.finfo(dtype).max < abs(value) < math.inf:
+            raise OverflowError(f"{value} would become infinite")
+        return value if isinstance(value, complex) else float(value)
+    low, high = _limits(dtype)
+    if not low - 1 < value < high + 1:
+        raise OverflowError(f"{value} is not within {low} to {high}")
+    return int(value)
+
+
+def _saturate(value: Tensor, dtype: torch.dtype) -> Tensor:
+    if value.dtype == dtype or dtype.is_floating_point or dtype.is_complex:
+        return value.to(dtype)
+    low, high = _limits(dtype)
+    if value.is_floating_point():
+        top = math.nextafter(high + 1, 0)
+        return value.double().nan_to_num(0).clamp(low, top).trunc().to(dtype)
+    wide, top = value.long(), min(high, 2**63 - 1)
+    wide = wide.masked_fill(wide < 0, top) if value.dtype == torch.uint64 else wide
+    return wide.clamp(low, top).to(dtype)
+
+
+def per_channel(
+    name: str, values: Tensor, batch: Batch, layout: str | None
+) -> tuple[Tensor, int | None]:
+    """A number, ``(C,)``, ``(N, 1)`` or ``(N, C)`` as a 2-D table, and its axis of a sample.
+
+    The axis is None for a single column. The values of a 1-D sample count as its channels.
+    """
+    table = values if values.ndim > 1 else values.reshape(1, -1)
+    if table.ndim != 2 or len(table) not in (1, len(batch)):
+        raise UsageError(
+            f"{name} has shape {tuple(values.shape)}. For {len(batch)} samples give a number, "
+            f"or the shape (C,), ({len(batch)}, 1) or ({len(batch)}, C)."
+        )
+    count, ndim = table.shape[1], sample_ndim(batch)
+    if count == 1:
+        return table, None
+    if ndim > 1 and "C" not in sample_layout(layout, ndim):
+        raise UsageError(
+            f"{name} has {count} values, but the layout {sample_layout(layout, ndim)!r} has no "
+            f"channel axis 'C'. Give one value, or one a sample with shape ({len(batch)}, 1)."
+        )
+    (axis,) = find_axes("C", layout, ndim) if ndim > 1 else [0]
+    for (channels,) in sizes(batch, [axis]):
+        if channels != count:
+            raise UsageError(f"{name} has {count} values, but a sample has {channels} channels.")
+    return table, axis
+
+
+def spread(table: Tensor, axis: int | None, batch: Tensor) -> Tensor:
+    """A table from `per_channel`, on the batch's device and shaped to broadcast against it."""
+    shape = [table.shape[1] if i == axis else 1 for i in range(batch.ndim - 1)]
+    return to_device(table, batch.device).reshape(len(table), *shape)
+
+
+def choose(where: Tensor, fill: Tensor, batch: Tensor) -> Tensor:
+    """``torch.where``, for the unsigned dtypes too."""
+    result = torch.where(where, tensors.signed(fill), tensors.signed(batch))
+    return result if result.dtype == batch.dtype else result.view(batch.dtype)
+
+
+def as_rows(name: str, values: Any, batch: Batch, *row: int) -> Tensor:
+    """Parameters with the shape ``row``, shared or one for each sample, as ``(1 or N, *row)``."""
+    rows = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    rows = rows[None] if rows.ndim == len(row) else rows
+    if rows.shape[1:] != row or len(rows) not in (1, len(batch)):
+        raise UsageError(
+            f"{name} must have shape {row}, or {(len(batch), *row)} to give each sample its own, "
+            f"but has {tuple(rows.shape)}."
+        )
+    return rows

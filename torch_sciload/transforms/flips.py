@@ -1,0 +1,162 @@
+"""Flips and quarter turns, which move every value exactly."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import UsageError
+from .base import Keys, Part
+from .draws import RandomTransform, as_range
+from .fills import as_rows
+from .layout import B, Batch, each, find_axes, sample_ndim, spatial_names, to_device
+from .windows import read_windows, steps_of
+
+
+def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str | None = None) -> B:
+    """Reverse chosen axes of each sample. Shape, dtype and device are kept.
+
+    Args:
+        batch: ``(N, ...)`` or a RaggedBatch.
+        flipped: ``(axes,)`` or ``(N, axes)`` bools: whether to reverse each of ``axis_names``.
+        axis_names: Up to three letters of the layout: by default D, H and W, where they exist.
+        layout: A letter for each axis of one sample: W, HW or CHW by default.
+
+    Example:
+        >>> flip(torch.tensor([[1, 2, 3], [4, 5, 6]]), [[True], [False]])
+        tensor([[3, 2, 1],
+                [4, 5, 6]])
+    """
+    ndim = sample_ndim(batch)
+    axes = find_axes(axis_names or spatial_names(layout, ndim), layout, ndim)
+    if len(axes) > 3:
+        raise UsageError(f"axis_names={axis_names!r} names more than three axes. Flip twice.")
+    # Later axes are read along, unflipped, so that the batch need not be rearranged first.
+    trailing = list(range(min(axes), ndim))
+    read = trailing if len(trailing) <= 3 else sorted(axes)
+    places = [1 << axes.index(axis) if axis in axes else 0 for axis in read]
+
+    def dense(data: Tensor, flags: Tensor) -> Tensor:
+        shape, table = [data.shape[axis + 1] for axis in read], []
+        for case in range(1 << len(axes)):
+            steps = [-s if case & bit else s for s, bit in zip(steps_of(shape), places)]
+            table.append([sum([-s * (n - 1) for s, n in zip(steps, shape) if s < 0]), *steps])
+        cases = flags[:, 0].long()
+        for i in range(1, len(axes)):
+            cases = cases.add(flags[:, i], alpha=1 << i)
+        return read_windows(data, read, _look_up(table, cases), shape)
+
+    return each(batch, dense, as_rows("flipped", flipped, batch, len(axes)).bool())
+
+
+def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None) -> B:
+    """Turn each sample by quarters from H towards W, as ``torch.rot90`` does.
+
+    Args:
+        batch: ``(N, ...)`` or a RaggedBatch. A dense batch of samples that are not square takes
+            one number of turns for all.
+        turns: An integer, or ``(N,)`` of them.
+        mirror: A bool or ``(N,)`` of them: whether to reverse W afterwards.
+        layout: A letter for each axis of one sample: HW or CHW by default.
+
+    Example:
+        >>> rot90(torch.tensor([[[1, 2], [3, 4]]]), 1)
+        tensor([[[2, 4],
+                 [1, 3]]])
+    """
+    axes = find_axes("HW", layout, sample_ndim(batch))
+    cases = as_rows("turns", turns, batch)
+    if cases.is_floating_point():
+        raise UsageError("turns counts quarter turns, so it must be integers.")
+    cases = cases.long() % 4
+    if mirror is not None:
+        cases = cases + 4 * to_device(as_rows("mirror", mirror, batch).bool(), cases.device)
+
+    def dense(data: Tensor, cases: Tensor) -> Tensor:
+        h, w = (data.shape[axis + 1] for axis in axes)
+        if h != w and len(cases) > 1:
+            raise _not_square(h, w)
+        table = [[0, w, 1], [w - 1, -1, w], [h * w - 1, -w, -1], [(h - 1) * w, 1, -w]]
+        table += [[at + (n - 1) * dx, dy, -dx] for (at, dy, dx), n in zip(table, (w, h, w, h))]
+        odd = h != w and (turns if isinstance(turns, int) else int(cases)) % 2
+        return read_windows(data, axes, _look_up(table, cases), (w, h) if odd else (h, w))
+
+    return each(batch, dense, cases)
+
+
+def _look_up(table: list[list[int]], cases: Tensor) -> Tensor:
+    return to_device(torch.tensor(table, device="cpu"), cases.device).index_select(0, cases)
+
+
+def _not_square(height: int, width: int) -> UsageError:
+    return UsageError(
+        f"Samples of {height}x{width} that turn differently would not fit in one batch. "
+        "Crop them square first, or only flip them."
+    )
+
+
+class RandomFlip(RandomTransform):
+    """Reverse each of ``axis_names`` with chance ``p``, for each sample apart. See `flip`.
+
+    By default the axes are D, H and W, where they exist; ``"W"`` only mirrors left and right.
+    """
+
+    moves_pixels = True
+
+    def __init__(
+        self,
+        keys: Keys = None,
+        *,
+        p: float = 0.5,
+        axis_names: str | None = None,
+        layout: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(keys, layout, seed)
+        self.p, self.axis_names = as_range("p", [p, p], 0, 1)[0], axis_names
+
+    def draw(self, parts: list[Part]) -> tuple[str, Tensor]:
+        """The axes, and ``(N, axes)`` bools."""
+        names = self.axis_names or max(
+            (spatial_names(part.layout, sample_ndim(part.data)) for part in parts), key=len
+        )
+        return names, torch.from_numpy(self.stream.uniform(len(parts[0].data), len(names)) < self.p)
+
+    def apply_draw(self, parts: list[Part], drawn: tuple[str, Tensor]) -> dict[Any, Batch]:
+        return {p.key: flip(p.data, drawn[1], axis_names=drawn[0], layout=p.layout) for p in parts}
+
+
+class RandomRot90(RandomTransform):
+    """Turn each sample by 0 to 3 quarters. A dense batch must be square. See `rot90`.
+
+    Args:
+        mirror: Also mirror half of the samples, for all eight symmetries of a square in one pass.
+    """
+
+    moves_pixels = True
+
+    def __init__(
+        self,
+        keys: Keys = None,
+        *,
+        mirror: bool = False,
+        layout: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(keys, layout, seed)
+        self.mirror = mirror
+
+    def draw(self, parts: list[Part]) -> tuple[Tensor, Tensor | None]:
+        """``(N,)`` turns, and whether to mirror."""
+        for part in parts:  # even a batch of one, lest the error depend on the batch's size
+            if isinstance(part.data, Tensor):
+                axes = find_axes("HW", part.layout, part.data.ndim - 1)
+                height, width = (part.data.shape[axis + 1] for axis in axes)
+                if height != width:
+                    raise _not_square(height, width)
+        u = self.stream.uniform(2, len(parts[0].data))
+        turns = torch.from_numpy((4 * u[0]).astype("i8"))
+        return turns, torch.from_numpy(u[1] < 0.5) if self.mirror else None
+
+    def apply_draw(self, parts: list[Part], drawn: Any) -> dict[Any, Batch]:
+        return {p.key: rot90(p.data, drawn[0], mirror=drawn[1], layout=p.layout) for p in parts}

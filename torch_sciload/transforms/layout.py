@@ -1,0 +1,151 @@
+"""Which axis of a sample is which, and the few things that every transform asks of a batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..batching.ragged import RaggedBatch
+from ..core import threads
+from ..core.errors import UsageError
+
+Batch = Tensor | RaggedBatch
+B = TypeVar("B", bound=Batch)
+
+DEFAULT_LAYOUTS = {1: "W", 2: "HW", 3: "CHW"}
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def sample_ndim(batch: Batch) -> int:
+    """The number of axes of one sample."""
+    if isinstance(batch, RaggedBatch):
+        return batch.ndim
+    if not isinstance(batch, Tensor) or batch.ndim == 0:
+        found = "a 0-D tensor" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
+        raise UsageError(f"Expected an (N, ...) tensor or a RaggedBatch, but got {found}.")
+    return batch.ndim - 1
+
+
+def sample_layout(layout: str | None, ndim: int) -> str:
+    """``layout``, checked against samples of ``ndim`` axes, or the default for that rank."""
+    if layout is None:
+        if ndim not in DEFAULT_LAYOUTS:
+            raise UsageError(
+                f"Samples with {ndim} axes have no default layout. Name their axes with layout=, "
+                "such as 'VCHW' for views or 'CDHW' for volumes."
+            )
+        return DEFAULT_LAYOUTS[ndim]
+    if len(layout) != ndim:
+        raise UsageError(
+            f"layout={layout!r} names {len(layout)} axes, but the samples have {ndim}. A layout "
+            "describes one sample, and a batch has one more axis, in front."
+        )
+    if len(set(layout)) != ndim or layout != layout.upper():
+        raise UsageError(f"layout={layout!r} must give each axis its own capital letter.")
+    return layout
+
+
+def find_axes(names: str, layout: str | None, ndim: int) -> list[int]:
+    """The axes of one sample that the letters of ``names`` stand for."""
+    layout = sample_layout(layout, ndim)
+    for name in names:
+        if name not in layout:
+            raise UsageError(f"The layout {layout!r} has no axis {name!r}. Check layout=.")
+        if names.count(name) > 1:
+            raise UsageError(f"{names!r} names the axis {name!r} twice. Name each once.")
+    return [layout.index(name) for name in names]
+
+
+def spatial_names(layout: str | None, ndim: int) -> str:
+    """Those of D, H and W that the samples have."""
+    names = sample_layout(layout, ndim)
+    return "".join([name for name in "DHW" if name in names]) or "W"
+
+
+def sizes(batch: Batch, axes: Sequence[int]) -> list[list[int]]:
+    """The lengths of ``axes``: one row for a dense batch, or a row for each ragged sample."""
+    shapes = batch.shapes if isinstance(batch, RaggedBatch) else [batch.shape[1:]]
+    return [[shape[axis] for axis in axes] for shape in shapes]
+
+
+def each(batch: B, function: Callable[..., Tensor], *rows: Any) -> B:
+    """``function(dense batch, *rows)``. A ragged sample goes alone, with its row of each."""
+    if isinstance(batch, RaggedBatch):
+        parts = [
+            function(sample[None], *[row if len(row) == 1 else row[i : i + 1] for row in rows])[0]
+            for i, sample in enumerate(batch)
+        ]
+        return cast(B, RaggedBatch(parts))
+    sample_ndim(batch)
+    return cast(B, function(batch, *rows))
+
+
+def stacked(batch: Batch) -> Tensor:
+    """A batch whose samples have come to one shape, as a tensor."""
+    return batch.stack() if isinstance(batch, RaggedBatch) else batch
+
+
+def with_axes_last(batch: Tensor, axes: list[int], function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Call ``function`` on ``(N, planes, *axes)``, and give its result the layout of ``batch``."""
+    first = batch.ndim - len(axes)
+    source, last = [axis + 1 for axis in axes], list(range(first, batch.ndim))
+    moved = batch if source == last else batch.movedim(source, last)
+    if first == 2:
+        result = function(moved)
+    else:
+        result = function(moved.flatten(1, first - 1) if first > 2 else moved[:, None])
+        result = result.view(*moved.shape[:first], *result.shape[2:])
+    return result if source == last else result.movedim(last, source).contiguous()
+
+
+def on_host(*tensors: Tensor) -> bool:
+    """Whether a compiled CPU kernel may stand in for torch ops: nothing is tracing them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    recording = torch.is_grad_enabled()
+    return all(
+        type(t) is Tensor
+        and t.is_cpu
+        and t.numel()
+        and not (t.is_complex() or (recording and t.requires_grad))
+        for t in tensors
+    )
+
+
+def launch(work: Callable[[int, int], object], count: int, nbytes: int) -> None:
+    """Share ``count`` items among torch's number of threads, as calls of ``work(first, last)``."""
+    workers = torch.get_num_threads()
+    if workers == 1 or nbytes < 2 * threads.PIECE_BYTES:
+        work(0, count)
+    else:
+        pieces = threads.split(count, nbytes, workers)
+        threads.run(lambda piece: work(piece.start, piece.stop), pieces, workers)
+
+
+def array(tensor: Tensor) -> NDArray[Any]:
+    """A CPU tensor's values, in order, for a kernel."""
+    return (tensor.detach() if tensor.requires_grad else tensor).contiguous().numpy()
+
+
+def words(tensor: Tensor) -> NDArray[Any]:
+    """A CPU tensor's bits, for a kernel that only moves them: one is compiled for each width."""
+    return array(tensor.view(WORDS[tensor.dtype.itemsize]))
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The float type to compute in: float32 if that holds every value of ``dtype``."""
+    if dtype.is_complex:
+        raise UsageError("This transform needs real numbers. Use torch.view_as_real first.")
+    return torch.float32 if dtype.itemsize <= 2 or dtype == torch.float32 else torch.float64
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """float64, where the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Send parameters to a batch's device. Only a copy towards the host has to be waited for."""
+    return values if values.device == device else values.to(device, non_blocking=values.is_cpu)

@@ -1,0 +1,151 @@
+"""Centring and scaling, by given statistics or by each sample's own."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import tensors
+from ..core.errors import UsageError
+from ..core.jit import kernel
+from .base import Keys, Part, Transform, named_keys
+from .fills import per_channel, spread
+from .layout import B, Batch, array, each, launch, on_host, working_dtype
+from .statistics import METHODS, sample_statistics
+
+
+def normalize(batch: B, mean: Any, std: Any, *, layout: str | None = None) -> B:
+    """``(batch - mean) / std``. Floats keep their dtype, and integers become float32.
+
+    Args:
+        batch: ``(N, ...)`` or a RaggedBatch. NaN stays NaN.
+        mean: A number, ``(C,)``, ``(N, 1)`` or ``(N, C)``.
+        std: The same. Where it is 0 the values are only centred.
+        layout: A letter for each axis of one sample: W, HW or CHW by default.
+
+    Example:
+        >>> normalize(torch.tensor([[1, 3, 5]]), mean=3, std=2)
+        tensor([[-1.,  0.,  1.]])
+    """
+    dtype = working_dtype(batch.dtype)
+    means, first = per_channel("mean", _as_tensor(mean).to(dtype), batch, layout)
+    stds, second = per_channel("std", _as_tensor(std).to(dtype), batch, layout)
+    axis = second if first is None else first
+    return each(batch, lambda data, m, s: _normalize(data, m, s, axis), means, stds)
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, np.ndarray):
+        return tensors.from_numpy(values)
+    if isinstance(values, Tensor):
+        return values
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def _normalize(data: Tensor, means: Tensor, stds: Tensor, axis: int | None) -> Tensor:
+    dtype = data.dtype if data.is_floating_point() else torch.float32
+    if on_host(data, means, stds):
+        cut = 1 if axis is None else axis + 2
+        shape = len(data), -1, data.shape[cut - 1] if cut > 1 else 1, math.prod(data.shape[cut:])
+        if shape[-1] >= 8:
+            narrow = data.is_floating_point() and data.dtype.itemsize < 4
+            source = array(data.float() if narrow else data).reshape(shape)
+            out = tensors.empty(data.shape, torch.float32 if narrow else dtype)
+            plan = source, out.numpy().reshape(shape), array(means), array(stds)
+            launch(lambda a, b: _shift_and_divide(a, b, *plan), len(data), out.nbytes)
+            return out.to(dtype) if narrow else out
+    mean, std = (spread(t, axis if t.shape[1] > 1 else None, data) for t in (means, stds))
+    values, std = data.to(means.dtype), std.masked_fill(std == 0, 1)
+    if std.requires_grad:  # a NaN pixel would spoil the gradient of its whole sample
+        result = (values.nan_to_num(0, 0, 0) - mean) / std
+        return result.where(values.isfinite(), values).to(dtype)
+    return ((values - mean) / std).to(dtype)
+
+
+@kernel
+def _shift_and_divide(first: int, last: int, data: Any, out: Any, means: Any, stds: Any) -> None:
+    for n in range(first, last):
+        for outer in range(data.shape[1]):
+            for c in range(data.shape[2]):
+                mean = means[n % means.shape[0], c % means.shape[1]]
+                std = stds[n % stds.shape[0], c % stds.shape[1]]
+                std = std if std != 0 else np.float32(1)
+                source, target = data[n, outer, c], out[n, outer, c]
+                for i in range(len(source)):
+                    target[i] = (means.dtype.type(source[i]) - mean) / std
+
+
+class Normalize(Transform):
+    """Centre and scale. Floats keep their dtype, integers become float32, and NaN stays NaN.
+
+    Args:
+        mean: A number or ``(C,)``, a mapping of keys to those, or what ``dataset.stats()`` gives.
+            With none, each sample is normalized by the statistics of its own finite values.
+        std: A number or ``(C,)``, or a mapping. Where it is 0 the values are only centred.
+        method: A sample's statistics: ``"mean_std"``, ``"median_mad"`` or ``"percentile"``.
+            See `sample_statistics`.
+        percentiles: The two that ``"percentile"`` takes to 0 and 1. Nothing is clipped.
+        per_channel: Take a sample's statistics for each channel apart, which loses its colours.
+
+    Example:
+        >>> Normalize(method="percentile", percentiles=(0, 100))(torch.tensor([[2, 4, torch.nan, 6]]))
+        tensor([[0.0000, 0.5000,    nan, 1.0000]])
+    """
+
+    def __init__(
+        self,
+        mean: Any = None,
+        std: Any = None,
+        *,
+        keys: Keys = None,
+        method: str | None = None,
+        percentiles: tuple[float, float] = (1, 99),
+        per_channel: bool = False,
+        layout: str | None = None,
+    ) -> None:
+        if std is not None:
+            keys = named_keys(named_keys(keys, mean), std)
+        elif isinstance(mean, Mapping) and all(hasattr(v, "count") for v in mean.values()):
+            # Statistics cover masks and labels too, so they do not choose the keys.
+            mean, std = ({k: getattr(v, n, None) for k, v in mean.items()} for n in ("mean", "std"))
+            keys = list(mean) if keys is None and len(mean) == 1 else keys
+        elif hasattr(mean, "count") and hasattr(mean, "std"):
+            mean, std = mean.mean, mean.std
+        super().__init__(keys, layout)
+        if (mean is None) != (std is None):
+            raise UsageError("Give both mean= and std=, or the result of dataset.stats().")
+        if mean is not None and (method or per_channel):
+            raise UsageError("method= and per_channel= measure each sample. Drop mean= and std=.")
+        if method not in (None, *METHODS):
+            raise UsageError(f"method={method!r} is not one of {METHODS}.")
+        if method != "percentile" and tuple(percentiles) != (1, 99):
+            raise UsageError("percentiles= needs method='percentile'.")
+        # Not buffers: model.half() would round them.
+        self.mean, self.std = self._constants("mean", mean), self._constants("std", std)
+        self.method, self.percentiles, self.per_channel = method, percentiles, per_channel
+
+    def _constants(self, name: str, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            kept = [key for key in values if self.keys is None or key in self.keys]
+            return {key: self._constants(f"{name} of {key!r}", values[key]) for key in kept}
+        if values is None:
+            return None
+        constants = _as_tensor(values).detach().to("cpu", torch.float64, copy=True)
+        negative = name.startswith("std") and bool((constants < 0).any())
+        if negative or not constants.isfinite().all():
+            raise UsageError(f"The {name} is {constants.tolist()}, by which nothing can be scaled.")
+        return constants
+
+    def transform(self, part: Part) -> Batch:
+        if self.mean is None:
+            options = {"percentiles": self.percentiles, "per_channel": self.per_channel}
+            method = self.method or "mean_std"
+            found = sample_statistics(part.data, method, layout=part.layout, **options)  # type: ignore[arg-type]
+            return normalize(part.data, *found, layout=part.layout)
+        mean, std = (v.get(part.key) if isinstance(v, dict) else v for v in (self.mean, self.std))
+        if mean is None or std is None:
+            raise UsageError(f"Normalize has no statistics for {part.key!r}. Check keys=.")
+        return normalize(part.data, mean, std, layout=part.layout)

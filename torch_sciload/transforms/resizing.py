@@ -1,0 +1,290 @@
+"""Changing the number of pixels, of a whole sample or of a box in it."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import tensors
+from ..core.errors import UsageError
+from ..core.jit import kernel
+from .base import Keys, Part, Transform
+from .crops import Size, as_size
+from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
+from .fills import as_rows
+from .interpolation import Mode, around_blanks, in_floats, interpolates, mode_for
+from .layout import (
+    Batch,
+    array,
+    each,
+    find_axes,
+    launch,
+    on_host,
+    sample_ndim,
+    stacked,
+    to_device,
+    with_axes_last,
+    words,
+    working_dtype,
+)
+from .windows import flat, take
+
+# For one axis: each output's nearest input and first input, (N, out), and (N, taps, out) weights.
+Taps = tuple[Tensor, Tensor, Tensor]
+
+
+def resize(
+    batch: Batch, size: Size, *, box: Any = None, mode: str | None = None, layout: str | None = None
+) -> Tensor:
+    """Resample H and W to ``size``. The dtype is kept, and a RaggedBatch becomes a tensor.
+
+    Shrinking averages, as with torch's ``antialias=True``, so values are kept and sums are not.
+    An output pixel is NaN exactly where its nearest input pixel is; NaN does not spread.
+
+    Args:
+        batch: ``(N, ...)`` or a RaggedBatch.
+        size: The height and width, or one number for both.
+        box: ``(4,)`` or ``(N, 4)`` integers: the top, left, height and width of the part to use.
+            As in `crop`, it must be inside, and is moved there if it cannot be looked at.
+        mode: ``"bilinear"`` or ``"nearest"``. By default only floats are interpolated.
+        layout: A letter for each axis of one sample: HW or CHW by default.
+
+    Example:
+        >>> resize(torch.tensor([[[0.0, 4.0]]]), (1, 4))
+        tensor([[[0., 1., 3., 4.]]])
+    """
+    axes, shape = find_axes("HW", layout, sample_ndim(batch)), as_size(size, 2)
+    dtype = working_dtype(batch.dtype) if interpolates(mode, batch.dtype) else None
+    boxes = [] if box is None else [as_rows("box", box, batch, 4)]
+    if boxes and boxes[0].is_floating_point():
+        raise UsageError("box counts pixels, so it must be integers.")
+
+    def dense(data: Tensor, boxes: Tensor | None = None) -> Tensor:
+        taps = []
+        for i, axis in enumerate(axes):
+            length = data.shape[axis + 1]
+            if not length:
+                raise UsageError(f"Cannot resize a sample of shape {tuple(data.shape[1:])}.")
+            if boxes is None and on_host(data):
+                taps.append(_whole_axis(length, shape[i], dtype))
+            else:
+                span = (
+                    torch.tensor([[0, length]], device="cpu") if boxes is None else boxes[:, i::2]
+                )
+                taps.append(_taps(span.long(), length, shape[i], dtype))
+
+        def move(planes: Tensor) -> Tensor:
+            return _resample(planes, taps[0], taps[1], dtype is not None)
+
+        return with_axes_last(data, axes, lambda x: in_floats(x, move) if dtype else move(x))
+
+    return stacked(each(batch, dense, *boxes))
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_axis(length: int, size: int, dtype: torch.dtype | None) -> Taps:
+    return _taps(torch.tensor([[0, length]], device="cpu"), length, size, dtype)
+
+
+def _taps(span: Tensor, length: int, size: int, dtype: torch.dtype | None) -> Taps:
+    """The triangle filter from each start and extent in ``span``, on an axis of ``length``."""
+    start, extent, longest = span[:, :1], span[:, 1:], length
+    if on_host(span):
+        starts, extents = span.numpy().T
+        if starts.min() < 0 or extents.min() < 1 or (starts + extents).max() > length:
+            raise UsageError(f"A box is empty, or leaves an axis of {length}. Keep it inside.")
+        longest = int(extents.max())
+    else:
+        extent = extent.clamp(1, length)
+        start = start.clamp(min=0).minimum(length - extent)
+    # Positions are integers, in units of 1 / (2 * size) of an input pixel, and so are exact.
+    center = start * (2 * size) + torch.arange(1, 2 * size, 2, device=span.device) * extent
+    nearest = center // (2 * size)
+    if dtype is None:
+        return nearest, nearest, nearest
+    reach, count = 2 * extent.clamp(min=size), min(math.ceil(2 * max(longest / size, 1)), length)
+    first = ((center - reach + size) // (2 * size)).maximum(start).clamp(max=length - count)
+    tap = torch.arange(count, dtype=dtype, device=span.device)[:, None]
+    offset = (first * (2 * size) + size - center).to(dtype)[:, None] + tap * (2 * size)
+    place = (first - start).to(dtype)[:, None] + tap
+    inside = (place + 1).minimum(extent.to(dtype)[:, None] - place).clamp(0, 1)
+    weights = (reach.to(dtype)[:, None] - offset.abs()).clamp(min=0) * inside
+    return nearest, first, weights / weights.sum(1, keepdim=True)
+
+
+def _resample(planes: Tensor, down: Taps, across: Taps, smooth: bool) -> Tensor:
+    shape = *planes.shape[:2], down[0].shape[1], across[0].shape[1]
+    if on_host(planes, down[0]):
+        out = tensors.empty(shape, planes.dtype)
+        ys, xs = tuple(map(array, down)), tuple(map(array, across))
+        source, target = (array(planes), array(out)) if smooth else (words(planes), words(out))
+
+        def work(first: int, last: int) -> None:
+            if smooth:
+                rows = np.empty((4, planes.shape[3]), source.dtype)
+                _filter(first, last, source, target, ys, xs, rows)
+            else:
+                _pick(first, last, source, target, ys[0], xs[0])
+
+        launch(work, shape[0] * shape[1], planes.nbytes + out.nbytes)
+        return out
+    ty, tx = ([to_device(t, planes.device) for t in taps] for taps in (down, across))
+    nearest = take(planes, ty[0][:, :, None] * planes.shape[3] + tx[0][:, None])
+
+    def along(values: Tensor, axis: int, first: Tensor, weights: Tensor) -> Tensor:
+        size = [*values.shape[:axis], first.shape[1], *values.shape[axis + 1 :]]
+        form = (-1, 1, size[2], 1) if axis == 2 else (-1, 1, 1, size[3])
+        total = values.new_zeros(size)
+        for tap in range(weights.shape[1]):
+            picked = values.gather(axis, (first + tap).view(form).expand(size))
+            total = total.addcmul(picked, weights[:, tap].reshape(form))
+        return total
+
+    if not smooth:
+        return nearest
+    return around_blanks(planes, nearest, lambda x: along(along(x, 2, *ty[1:]), 3, *tx[1:]))
+
+
+@kernel
+def _pick(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any) -> None:
+    for item in range(first, last):
+        n, plane = divmod(item, data.shape[1])
+        rows, columns = ys[n % len(ys)], xs[n % len(xs)]
+        for y in range(len(rows)):
+            source, target = data[n, plane, rows[y]], out[n, plane, y]
+            for x in range(len(columns)):
+                target[x] = source[np.uint64(columns[x])]
+
+
+@kernel
+def _filter(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any, rows: Any) -> None:
+    """Down first, in vectors; then across, four rows at a time so that they share the weights."""
+    height, width, zero = out.shape[2], out.shape[3], data.dtype.type(0)
+    for item in range(first, last):
+        n, plane = divmod(item, data.shape[1])
+        source, target, m = data[n, plane], out[n, plane], n % len(ys[0])
+        y0, wy, x0, wx = ys[1][m], ys[2][m], xs[1][m], xs[2][m]
+        left, right = x0[0], x0[-1] + len(wx)
+        for top in range(0, height, 4):
+            for k in range(4):
+                y, row = min(top + k, height - 1), rows[k, left:right]
+                for tap in range(0, len(wy), 2):
+                    other = min(tap + 1, len(wy) - 1)
+                    p, q = source[y0[y] + tap, left:right], source[y0[y] + other, left:right]
+                    u, v = wy[tap, y], wy[other, y] if other > tap else zero
+                    if tap:
+                        for x in range(len(row)):
+                            row[x] += u * p[x] + v * q[x]
+                    else:
+                        for x in range(len(row)):
+                            row[x] = u * p[x] + v * q[x]
+            last_row = height - 1
+            t0, t1 = target[top], target[min(top + 1, last_row)]
+            t2, t3 = target[min(top + 2, last_row)], target[min(top + 3, last_row)]
+            if len(wx) == 2:
+                _across(rows, x0, wx, 2, t0, t1, t2, t3)
+            elif len(wx) == 3:
+                _across(rows, x0, wx, 3, t0, t1, t2, t3)
+            elif len(wx) == 4:
+                _across(rows, x0, wx, 4, t0, t1, t2, t3)
+            else:
+                _across(rows, x0, wx, len(wx), t0, t1, t2, t3)
+        spoiled, values = False, flat(target)
+        for i in range(len(values)):
+            spoiled |= values[i] - values[i] != 0
+        for y in range(height if spoiled else 0):
+            for x in range(width):
+                if target[y, x] - target[y, x] != 0:
+                    nearest = source[ys[0][m, y], xs[0][m, x]]
+                    if nearest - nearest == 0:
+                        nearest = _mean_of_finite(source[y0[y] :, x0[x] :], wy[:, y], wx[:, x])
+                    target[y, x] = nearest
+
+
+@kernel
+def _across(rows: Any, x0: Any, wx: Any, taps: int, t0: Any, t1: Any, t2: Any, t3: Any) -> None:
+    for x in range(len(x0)):
+        at, w = np.uint64(x0[x]), wx[0, x]
+        a, b, c, d = w * rows[0, at], w * rows[1, at], w * rows[2, at], w * rows[3, at]
+        for tap in range(1, taps):
+            i, w = at + np.uint64(tap), wx[tap, x]
+            a, b = a + w * rows[0, i], b + w * rows[1, i]
+            c, d = c + w * rows[2, i], d + w * rows[3, i]
+        t0[x], t1[x], t2[x], t3[x] = a, b, c, d
+
+
+@kernel
+def _mean_of_finite(source: Any, wy: Any, wx: Any) -> float:
+    total = weights = 0.0
+    for y in range(len(wy)):
+        for x in range(len(wx)):
+            if source[y, x] - source[y, x] == 0:
+                weight = np.float64(wy[y]) * wx[x]
+                total, weights = total + weight * source[y, x], weights + weight
+    return total / weights
+
+
+class Resize(Transform):
+    """Resample every image to ``size``. See `resize`, and `RandomAffine` for ``mode``."""
+
+    moves_pixels = True
+
+    def __init__(
+        self, size: Size, *, keys: Keys = None, mode: Mode = None, layout: str | None = None
+    ) -> None:
+        super().__init__(keys, layout)
+        self.size, self.mode = as_size(size, 2), mode
+
+    def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
+        return {
+            p.key: resize(p.data, self.size, mode=mode_for(self.mode, p, parts), layout=p.layout)
+            for p in parts
+        }
+
+
+class RandomResizedCrop(RandomTransform):
+    """Resample a random box of each sample to ``size``. See `resize`.
+
+    It does nothing in ``eval()``. Follow it with `Resize` for the same size in both modes.
+
+    Args:
+        area: The fraction of the sample that the box covers, or its range.
+        aspect: The box's width over its height, or its range.
+        mode: As in `RandomAffine`.
+    """
+
+    moves_pixels = True
+
+    def __init__(
+        self,
+        size: Size,
+        *,
+        area: Range = (0.08, 1.0),
+        aspect: Range = (3 / 4, 4 / 3),
+        keys: Keys = None,
+        mode: Mode = None,
+        layout: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(keys, layout, seed)
+        self.size, self.mode = as_size(size, 2), mode
+        self.area, self.aspect = as_range("area", area, 0, 1), as_range("aspect", aspect, 1e-6, 1e6)
+
+    def draw(self, parts: list[Part]) -> Tensor:
+        """``(N, 4)`` boxes."""
+        grid = shared_grid(parts, "HW")[1]
+        u = self.stream.uniform(len(parts[0].data), 4)
+        extents = np.rint(box_extents(grid, self.area, self.aspect, u[:, :2])).clip(1, grid)
+        boxes = np.concatenate([u[:, 2:] * (grid - extents + 1), extents], 1)
+        return torch.from_numpy(boxes.astype(np.int64))
+
+    def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
+        return {
+            p.key: resize(
+                p.data, self.size, box=drawn, mode=mode_for(self.mode, p, parts), layout=p.layout
+            )
+            for p in parts
+        }

@@ -1,0 +1,355 @@
+"""Rotation and other affine maps."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import tensors
+from ..core.errors import UsageError
+from ..core.jit import address_of, copy_bytes, kernel
+from .base import Keys, Part, for_part
+from .crops import Size, as_size
+from .draws import RandomTransform, Range, as_range, between, shared_grid
+from .fills import as_rows, choose, fill_for, spread
+from .interpolation import Mode, around_blanks, in_floats, interpolates, mode_for
+from .layout import (
+    B,
+    Batch,
+    array,
+    each,
+    find_axes,
+    launch,
+    on_host,
+    sample_ndim,
+    to_device,
+    widest_dtype,
+    with_axes_last,
+    words,
+)
+from .windows import flat, take
+
+_TILE = 1024  # output pixels located at a time
+f32 = np.float32
+
+
+def warp_affine(
+    batch: B,
+    matrix: Any,
+    size: Size | None = None,
+    *,
+    mode: str | None = None,
+    fill_value: Any = 0,
+    layout: str | None = None,
+) -> B:
+    """Move each sample by an affine map of H and W. The dtype is kept.
+
+    An output pixel is NaN exactly where its nearest input pixel is; NaN does not spread.
+
+    Args:
+        batch: ``(N, ...)`` or a RaggedBatch.
+        matrix: ``(2, 3)`` or ``(N, 2, 3)``, taking an input pixel's (x, y, 1) to the output, as in
+            kornia and OpenCV. Pixel centres are whole numbers.
+        size: The output's height and width, if not the input's.
+        mode: ``"bilinear"`` or ``"nearest"``. By default only floats are interpolated.
+        fill_value: For pixels from outside the input: a number, ``(C,)``, ``(N, 1)`` or ``(N, C)``.
+        layout: A letter for each axis of one sample: HW or CHW by default.
+
+    Example:
+        >>> warp_affine(torch.tensor([[[1, 2, 3]]]), [[1, 0, 1], [0, 1, 0]], fill_value=-1)
+        tensor([[[-1,  1,  2]]])
+    """
+    axes = find_axes("HW", layout, sample_ndim(batch))
+    smooth = interpolates(mode, batch.dtype)
+    table, channel = fill_for(fill_value, batch, layout)
+    if not isinstance(matrix, Tensor | np.ndarray):
+        matrix = torch.tensor(matrix, dtype=torch.float64, device="cpu")
+    matrices = as_rows("matrix", matrix, batch, 2, 3)
+
+    def dense(data: Tensor, matrices: Tensor, fill: Tensor) -> Tensor:
+        shape = [data.shape[axis + 1] for axis in axes] if size is None else as_size(size, 2)
+        others = [1 if i - 1 in axes else n for i, n in enumerate(data.shape)]
+        fill = spread(fill, channel, data).expand(others).flatten(1)  # (N, planes)
+        across, down = _sources(matrices, *shape)
+
+        def move(planes: Tensor) -> Tensor:
+            return _warp(planes, across, down, fill.to(planes.dtype), smooth)
+
+        return with_axes_last(data, axes, lambda x: in_floats(x, move) if smooth else move(x))
+
+    return each(batch, dense, matrices, table)
+
+
+def _sources(matrices: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """``(N, 2, width)`` and ``(N, 2, height)`` float32 terms whose sum is a source's x and y.
+
+    One addition is rounded alike everywhere, so each device and dtype picks the same pixels.
+    """
+    wide = matrices.to(widest_dtype(matrices.device))
+    a, b, x, c, d, y = wide.flatten(1).unbind(1)
+    inverse = (
+        torch.stack([d, -b, b * y - d * x, -c, a, c * x - a * y], 1) / (a * d - b * c)[:, None]
+    )
+    if on_host(inverse) and not np.isfinite(array(inverse)).all():
+        raise UsageError("A matrix is not finite, or flattens the image. Give invertible ones.")
+    inverse = inverse.view(-1, 2, 3)
+    steps = torch.arange(max(height, width), dtype=wide.dtype, device=wide.device)
+    across = inverse[..., :1] * steps[:width]
+    return across.float(), (inverse[..., 1:2] * steps[:height] + inverse[..., 2:]).float()
+
+
+def _warp(planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bool) -> Tensor:
+    height, width = planes.shape[2:]
+    if min(height, width) > 1 and height * width < 2**31 and on_host(planes, across, fill):
+        return _warp_on_host(planes, across, down, fill, smooth)
+    points = (
+        to_device(across, planes.device)[:, :, None] + to_device(down, planes.device)[..., None]
+    )
+    x, y = points.nan_to_num(-1).unbind(1)
+    outside = ((x < -0.5) | (x >= width - 0.5) | (y < -0.5) | (y >= height - 0.5))[:, None]
+    x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
+    left, top = x.detach().long(), y.detach().long()
+    fx, fy, corner = x - left, y - top, top * width + left
+    result = take(planes, corner + (fx >= 0.5) + (fy >= 0.5) * width)
+    if smooth:
+        right, below = (left < width - 1).long(), (top < height - 1) * width
+        wx, wy = fx[:, None].to(planes.dtype), fy[:, None].to(planes.dtype)
+
+        def bilinear(values: Tensor) -> Tensor:
+            rows = [
+                take(values, at).lerp(take(values, at + right), wx)
+                for at in (corner, corner + below)
+            ]
+            return rows[0].lerp(rows[1], wy)
+
+        result = around_blanks(planes, result, bilinear)
+    return choose(outside, fill[..., None, None], result)
+
+
+def _warp_on_host(
+    planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bool
+) -> Tensor:
+    out = tensors.empty((*planes.shape[:2], down.shape[2], across.shape[2]), planes.dtype)
+    columns = min(out.shape[3], 128)
+    rows = _TILE // columns
+    view = array if smooth else words
+    plan = view(planes), view(out), view(fill), array(across), array(down), rows, columns
+
+    def work(first: int, last: int) -> None:
+        places, fractions = np.empty(_TILE, np.int32), np.empty((2, _TILE), f32)
+        if smooth:
+            _bilinear(
+                first, last, *plan, places, fractions, np.empty((3, 2 * _TILE), plan[0].dtype)
+            )
+        else:
+            _nearest(first, last, *plan, places, fractions)
+
+    launch(work, len(out) * math.ceil(out.shape[2] / rows), 4 * out.nbytes)
+    return out
+
+
+@kernel
+def _locate(
+    across: Any, down: Any, tile: Any, height: int, width: int, places: Any, fractions: Any
+) -> None:
+    """For a tile's pixels: the upper left of their four sources, or -1, and the way to the rest."""
+    top, bottom, left, right = tile
+    xs, ys, count = across[0, left:right], across[1, left:right], right - left
+    for row in range(top, bottom):
+        at = (row - top) * count
+        place, fx, fy = places[at:], fractions[0, at:], fractions[1, at:]
+        x0, y0 = down[0, row], down[1, row]
+        for i in range(count):
+            x, y = xs[i] + x0, ys[i] + y0
+            inside = (x >= f32(-0.5)) & (x < f32(width - 0.5))
+            inside &= (y >= f32(-0.5)) & (y < f32(height - 0.5))
+            x, y = _clip(x, f32(width - 1)), _clip(y, f32(height - 1))
+            column, line = np.int32(_clip(x, f32(width - 2))), np.int32(_clip(y, f32(height - 2)))
+            place[i] = np.int32(line * np.int32(width) + column) if inside else np.int32(-1)
+            fx[i], fy[i] = x - f32(column), y - f32(line)
+
+
+@kernel
+def _clip(value: Any, top: Any) -> Any:
+    value = value if value > f32(0) else f32(0)
+    return value if value < top else top
+
+
+@kernel
+def _nearest(
+    first: int, last: int, data: Any, out: Any, fill: Any, across: Any, down: Any,
+    rows: int, columns: int, places: Any, fractions: Any,
+) -> None:  # fmt: skip
+    height, width = data.shape[2:]
+    for item in range(first, last):
+        n, band = divmod(item, (out.shape[2] + rows - 1) // rows)
+        top, bottom, m = band * rows, min(band * rows + rows, out.shape[2]), n % len(across)
+        for left in range(0, out.shape[3], columns):
+            count = min(columns, out.shape[3] - left)
+            tile = top, bottom, left, left + count
+            _locate(across[m], down[m], tile, height, width, places, fractions)
+            for i in range((bottom - top) * count):
+                step = (fractions[0, i] >= 0.5) + (fractions[1, i] >= 0.5) * width
+                places[i] += step if places[i] >= 0 else 0
+            for plane in range(data.shape[1]):
+                source, blank = flat(data[n, plane]), fill[n, plane]
+                for row in range(top, bottom):
+                    target, place = out[n, plane, row, left:], places[(row - top) * count :]
+                    for i in range(count):
+                        target[i] = source[np.uint32(place[i])] if place[i] >= 0 else blank
+
+
+@kernel
+def _bilinear(
+    first: int, last: int, data: Any, out: Any, fill: Any, across: Any, down: Any,
+    rows: int, columns: int, places: Any, fractions: Any, scratch: Any,
+) -> None:  # fmt: skip
+    height, width = data.shape[2:]
+    upper, lower, values, one = scratch[0], scratch[1], scratch[2], data.dtype.type(1)
+    for item in range(first, last):
+        n, band = divmod(item, (out.shape[2] + rows - 1) // rows)
+        top, bottom, m = band * rows, min(band * rows + rows, out.shape[2]), n % len(across)
+        for left in range(0, out.shape[3], columns):
+            count = min(columns, out.shape[3] - left)
+            tile, total = (top, bottom, left, left + count), (bottom - top) * count
+            _locate(across[m], down[m], tile, height, width, places, fractions)
+            for plane in range(data.shape[1]):
+                # Fetching neighbours in pairs, apart from the arithmetic, lets that be in vectors.
+                if data.itemsize == 4:
+                    _fetch(data[n, plane], places, total, upper, lower, 4)
+                else:
+                    _fetch(data[n, plane], places, total, upper, lower, 8)
+                blank, spoiled = fill[n, plane], False
+                for i in range(total):
+                    fx, fy = fractions[0, i], fractions[1, i]
+                    high = upper[2 * i] * (one - fx) + upper[2 * i + 1] * fx
+                    low = lower[2 * i] * (one - fx) + lower[2 * i + 1] * fx
+                    value = high * (one - fy) + low * fy
+                    spoiled |= (value - value != 0) & (places[i] >= 0)
+                    values[i] = value if places[i] >= 0 else blank
+                for i in range(total if spoiled else 0):
+                    if values[i] - values[i] != 0 and places[i] >= 0:
+                        values[i] = _mean_of_finite(scratch, i, fractions[0, i], fractions[1, i])
+                for row in range(top, bottom):
+                    at = address_of(values[(row - top) * count :])
+                    copy_bytes(address_of(out[n, plane, row, left:]), at, count * data.itemsize)
+
+
+@kernel
+def _fetch(plane: Any, places: Any, total: int, upper: Any, lower: Any, size: int) -> None:
+    start, below = address_of(plane), plane.shape[1] * size
+    for i in range(total):
+        at = start + max(places[i], 0) * size
+        copy_bytes(address_of(upper) + 2 * size * i, at, 2 * size)
+        copy_bytes(address_of(lower) + 2 * size * i, at + below, 2 * size)
+
+
+@kernel
+def _mean_of_finite(pairs: Any, i: int, fx: float, fy: float) -> float:
+    nearest = pairs[int(fy >= 0.5), 2 * i + (fx >= 0.5)]
+    if nearest - nearest != 0:
+        return nearest
+    total = weights = 0.0
+    for y in range(2):
+        for x in range(2):
+            value, weight = pairs[y, 2 * i + x], (fx if x else 1 - fx) * (fy if y else 1 - fy)
+            if value - value == 0:
+                total, weights = total + weight * value, weights + weight
+    return total / weights
+
+
+class RandomAffine(RandomTransform):
+    """Shear, scale and turn each sample about its centre, then shift it. See `warp_affine`.
+
+    A single number ``x`` for ``degrees`` or ``shear`` stands for the range ``(-x, x)``.
+
+    Args:
+        degrees: The range of the turn, from H towards W: anticlockwise with row 0 on top.
+        translate: The largest shift, as a fraction of the size, or one for H and one for W.
+        scale: The range of the magnification.
+        shear: The range of the slant along W, in degrees.
+        p: The chance that a sample is moved at all.
+        mode: ``"bilinear"`` or ``"nearest"``, or a mapping of keys to those. Integer outputs and
+            ``tv_tensors.Mask`` are not interpolated unless singled out.
+        fill_value: For pixels from outside: a number or ``(C,)``, or a mapping of keys to those.
+    """
+
+    moves_pixels = True
+
+    def __init__(
+        self,
+        degrees: Range = 0,
+        *,
+        translate: Range = 0,
+        scale: Range = 1,
+        shear: Range = 0,
+        p: float = 1,
+        keys: Keys = None,
+        mode: Mode = None,
+        fill_value: Any = 0,
+        layout: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(keys, layout, seed)
+        self.degrees = as_range("degrees", _both_ways(degrees), -math.inf, math.inf)
+        self.shear = as_range("shear", _both_ways(shear), -89, 89)
+        self.translate = [
+            as_range("translate", t, 0, 1)[0] for t in np.broadcast_to(translate, 2).tolist()
+        ]
+        self.scale = as_range("scale", scale, 1e-6, 1e6)
+        self.p, self.mode, self.fill_value = as_range("p", [p, p], 0, 1)[0], mode, fill_value
+
+    def draw(self, parts: list[Part]) -> Tensor:
+        """``(N, 2, 3)`` matrices."""
+        grid = shared_grid(parts, "WH")[1]
+        u = self.stream.uniform(6, len(parts[0].data))
+        angle, slant = (
+            np.radians(between(self.degrees, u[0])),
+            np.radians(between(self.shear, u[1])),
+        )
+        scale, slant = between(self.scale, u[2]), np.tan(slant)
+        cos, sin = scale * np.cos(angle), scale * np.sin(angle)
+        matrices = np.empty((u.shape[1], 2, 3))
+        matrices[:, 0, 0], matrices[:, 0, 1] = cos, sin + cos * slant
+        matrices[:, 1, 0], matrices[:, 1, 1] = -sin, cos - sin * slant
+        center, shift = (grid - 1) / 2, (2 * u[3:5].T - 1) * self.translate[::-1] * grid
+        matrices[..., 2] = center + shift - (matrices[..., :2] * center[:, None]).sum(2)
+        matrices[u[5] >= self.p] = np.eye(2, 3)
+        return torch.from_numpy(matrices)
+
+    def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
+        return {
+            part.key: warp_affine(
+                part.data,
+                drawn,
+                mode=mode_for(self.mode, part, parts),
+                fill_value=for_part(self.fill_value, part, parts, 0),
+                layout=part.layout,
+            )
+            for part in parts
+        }
+
+
+def _both_ways(limit: Any) -> Any:
+    return limit if np.ndim(limit) else (-limit, limit)
+
+
+class RandomRotation(RandomAffine):
+    """Turn each sample about its centre, by default by any angle. See `RandomAffine`."""
+
+    def __init__(
+        self,
+        degrees: Range = 180,
+        *,
+        p: float = 1,
+        keys: Keys = None,
+        mode: Mode = None,
+        fill_value: Any = 0,
+        layout: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            degrees, p=p, keys=keys, mode=mode, fill_value=fill_value, layout=layout, seed=seed
+        )
