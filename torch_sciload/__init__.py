@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .batching.collate import Collate, collate
 from .batching.ragged import RaggedBatch
 from .core.errors import BatchError, DataError, SciloadError, UsageError
 
@@ -37,6 +38,7 @@ _HOMES = {
 
 __all__ = [
     "BatchError",
+    "Collate",
     "DataError",
     "DeviceLoader",
     "FitsCutoutDataset",
@@ -49,6 +51,7 @@ __all__ = [
     "RaggedBatch",
     "SciloadError",
     "UsageError",
+    "collate",
     "decode_images",
     "show",
     "to_ray",

@@ -29,12 +29,17 @@ def kernel(function: F) -> F:
     # numba checks a cached kernel against its own file only, yet compiles its callees into it.
     # The cache is named after the function, so the name covers every file that it can call into.
     folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
-    function.__qualname__ += "_" + "".join(map(_fingerprint, folders))
+    checked = "_checked" if numba.config.BOUNDSCHECK else ""
+    function.__qualname__ += "_" + "".join(map(_fingerprint, folders)) + checked
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
     try:
-        return cast(F, numba.njit(cache=True, **options)(function))
+        compiled = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # numba found no folder that it may write to
-        return cast(F, numba.njit(**options)(function))
+        compiled = numba.njit(**options)(function)
+    # Left alone, numba compiles a callee again for each constant that a caller passes to it.
+    typed = compiled.get_call_template
+    compiled.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
+    return cast(F, compiled)
 
 
 def _operation(typer: Callable[..., Any]) -> Any:
@@ -43,13 +48,18 @@ def _operation(typer: Callable[..., Any]) -> Any:
 
 
 @_operation
-def pointer(_: Any, address: Any) -> Any:
-    """An integer address as a pointer, for ``numba.carray``."""
+def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """The memory at an address as a 1-D array. ``dtype`` is a class such as ``np.uint16``."""
+    kind = types.Array(dtype.dtype, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
+        array = context.make_array(kind)(context, builder)
+        itemsize = args[1].type(context.get_abi_sizeof(array.data.type.pointee))
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data, [args[1]], [itemsize], itemsize, meminfo=None)
+        return array._getvalue()
 
-    return types.voidptr(types.int64), emit
+    return kind(types.int64, types.int64, dtype), emit
 
 
 @_operation

@@ -63,7 +63,10 @@ class SharedMemory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         starting_worker = context.get_spawning_popen() is not None
-        return SharedMemory, (len(self.bytes), reduction.DupFd(self.fd) if starting_worker else None)
+        return SharedMemory, (
+            len(self.bytes),
+            reduction.DupFd(self.fd) if starting_worker else None,
+        )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,0 +1,246 @@
+"""Catalogues, wherever they come from, as named columns; and those columns as outputs."""
+
+import gzip
+import io
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.batch import Batch
+from ..core.errors import DataError, SciloadError, UsageError
+from ..core.files import FileList, is_url
+from ..core.labels import class_indices
+from ..core.syscalls import Ints
+from .delimited import parse_cells, read_cells
+
+Masked = np.ma.MaskedArray[Any, Any]
+ColumnsLike = str | Sequence[str] | Mapping[str, str]
+
+_ASTROPY_FORMATS = {  # by how a file starts
+    rb"SIMPLE  =": "fits",
+    rb"(\xef\xbb\xbf)?\s*# %ECSV": "ascii.ecsv",
+    rb"# +1 +[A-Z_]+ ": "ascii.sextractor",
+    rb"\s*<(\?xml|VOTABLE)": "votable",
+}
+
+
+class Catalog:
+    """An astropy Table, a DataFrame, a mapping of columns, or a file. Rows count from 0.
+
+    Attributes:
+        where: The catalogue, as errors show it.
+        names: Its columns.
+    """
+
+    def __init__(self, catalog: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.where, self._is_text = "The catalogue", False
+        if isinstance(catalog, str | os.PathLike):
+            path = os.fspath(catalog)
+            path = path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+            with FileList([path], storage_options=storage_options).open(0) as source:
+                self.where, content = source.name, source.read(0, source.size).tobytes()
+            try:
+                columns = self._parse(content)
+            except SciloadError:
+                raise
+            except Exception as error:  # each library has errors of its own
+                raise DataError(
+                    f"{self.where}: cannot read the catalogue: {error}. Give a whole FITS, ECSV "
+                    "or Parquet table, or CSV saved as UTF-8."
+                ) from error
+        else:
+            columns = _columns_of(catalog)
+        self.names = [str(name).strip() for name, _ in columns]
+        self._columns = [column for _, column in columns]
+        lengths = {len(column) for column in self._columns}
+        if len(lengths) != 1 or 0 in lengths:
+            raise DataError(
+                f"{self.where}: its columns have {sorted(lengths) or 0} rows. Give a catalogue "
+                "with some rows, the same number in each column."
+            )
+
+    def _parse(self, content: bytes) -> list[tuple[Any, Any]]:
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.decompress(content)
+        if content.startswith(b"PAR1"):
+            import pyarrow.parquet
+
+            table = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read(use_threads=False)
+            if b"table_meta_yaml" not in (table.schema.metadata or {}):
+                return _columns_of(table)
+            form: str | None = "parquet"  # astropy wrote it, with units and masks of its own
+        else:
+            form = next((f for at, f in _ASTROPY_FORMATS.items() if re.match(at, content)), None)
+        if form is None:
+            self._is_text = True
+            return read_cells(content.decode("utf-8-sig"), self.where)
+        from astropy.table import Table
+        from astropy.units import UnitsWarning
+
+        with warnings.catch_warnings(action="ignore", category=UnitsWarning):
+            if form.startswith("ascii"):
+                return _columns_of(Table.read(content.decode("utf-8-sig").split("\n"), format=form))
+            return _columns_of(Table.read(io.BytesIO(content), format=form))
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def raw(self, name: str) -> Any:
+        """A column as it was given. Its name may be in any letter case, if that is unambiguous."""
+        found = [k for k, own in enumerate(self.names) if own == name] or [
+            k for k, own in enumerate(self.names) if own.lower() == str(name).strip().lower()
+        ]
+        if len(found) != 1:
+            raise UsageError(
+                f"{self.where} has {len(found) or 'no'} columns named {name!r}. Name exactly one "
+                f"of {', '.join(map(repr, self.names[:100]))}."
+            )
+        return self._columns[found[0]]
+
+    def column(self, name: str) -> Masked:
+        """A column as native numbers or stripped ``str``, masked where it has no value."""
+        where, column = f"{self.where}, column {name!r}", self.raw(name)
+        if self._is_text:
+            return parse_cells(column, where)
+        values, missing = _values_of(column)
+        if values.dtype.kind in "OT":
+            values = _from_objects(values, missing, where)
+            missing = missing.reshape(-1, *[1] * (values.ndim - 1))
+        if values.dtype.kind in "SU":
+            text = np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values
+            values = np.strings.strip(text)
+            missing = missing | (values == "")
+        elif values.dtype.kind not in "biufc":
+            raise UsageError(f"{where}: no tensor holds {values.dtype}. Convert it to numbers.")
+        values = values.astype(values.dtype.newbyteorder("="))
+        return np.ma.array(values, mask=np.broadcast_to(missing, values.shape))
+
+    def text(self, name: str) -> list[str]:
+        """A column of names or ids as it was written: "007" is not 7. Missing ones are empty."""
+        if self._is_text:
+            return np.strings.strip(self.raw(name)).tolist()
+        column = self.column(name)
+        return np.where(column.mask, "", column.data.astype(str)).tolist()
+
+
+def _columns_of(table: Any) -> list[tuple[Any, Any]]:
+    if hasattr(table, "column_names"):  # pyarrow
+        return list(zip(table.column_names, table.columns))
+    if hasattr(table, "reset_index"):  # pandas, where a named index is a column too
+        named = [name for name in table.index.names if name and name not in table.columns]
+        return list((table.reset_index(named) if named else table).items())
+    if isinstance(table, Mapping) or hasattr(table, "colnames"):
+        return list(table.items())
+    if isinstance(table, np.ndarray) and table.dtype.names:
+        return [(name, table[name]) for name in table.dtype.names]
+    raise UsageError(
+        f"catalog is a {type(table).__name__}. Give an astropy Table, a DataFrame, a mapping of "
+        "columns, or the path of a FITS, ECSV, CSV or Parquet file."
+    )
+
+
+def _values_of(column: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Values and where they are missing. Integers with gaps must not pass through floats."""
+    if hasattr(column, "is_null"):  # pyarrow
+        missing = column.is_null().to_numpy()
+        whole = str(column.type).startswith(("int", "uint"))
+        return (column.fill_null(0) if whole else column).to_numpy(), missing
+    if hasattr(column, "isna"):  # pandas
+        own = isinstance(column.dtype, np.dtype)
+        return column.to_numpy(None if own else object), column.isna().to_numpy()
+    if isinstance(column, list | tuple):
+        values = np.fromiter(column, object)
+        return values, np.array([value is None for value in column])
+    values = np.asarray(getattr(column, "unmasked", column))
+    missing = np.broadcast_to(getattr(column, "mask", False), values.shape)
+    return values, missing | np.equal(values, None) if values.dtype == object else missing
+
+
+def _from_objects(objects: NDArray[Any], missing: NDArray[np.bool_], where: str) -> NDArray[Any]:
+    items = objects[~missing].tolist()
+    kinds = {isinstance(item, str | bytes) for item in items}
+    try:
+        whole = bool(items) and all(type(item) is int for item in items)
+        present = np.array(items, np.uint64 if whole and max(items) >= 2**63 else None)
+        if len(kinds) > 1 or present.dtype == object:
+            raise ValueError("the values are of mixed or unknown types")
+        if present.dtype.kind == "f" and any(
+            type(item) is int and item != value for item, value in zip(items, present.tolist())
+        ):
+            raise ValueError("floats would round the integers among them")
+    except (ValueError, OverflowError) as error:
+        raise UsageError(f"{where}: {error}. Give text, or numbers of one shape.") from None
+    values = np.zeros((len(objects), *present.shape[1:]), present.dtype)
+    values[~missing] = present
+    return values
+
+
+class Columns:
+    """Catalogue columns as outputs, for some of its rows.
+
+    Attributes:
+        values: Each output, with a row for each of ``rows``. A missing float is NaN.
+        classes: For each text output, the names that it indexes: those given, or else all in the
+            catalogue, sorted, so that the choice of rows changes no index.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        columns: ColumnsLike | None,
+        rows: Ints,
+        classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        self.values: dict[str, NDArray[Any]] = {}
+        self.classes: dict[str, list[str]] = {}
+        given = dict(classes) if isinstance(classes, Mapping) else {}
+        for output, name in named_columns(columns).items():
+            column, where = catalog.column(name), f"{catalog.where}, column {name!r}"
+            values, missing = column.data[rows], column.mask[rows]
+            if values.dtype.kind in "fc":
+                values[missing] = np.nan
+            elif len(gaps := rows[missing.reshape(len(rows), -1).any(1)]):
+                raise DataError(
+                    f"{where}: {len(gaps):,} rows have no value, the first being row {gaps[0]}, "
+                    "and only floats can be NaN. Fill those rows, or leave them out."
+                )
+            if values.dtype.kind == "U":
+                if classes is not None and not isinstance(classes, Mapping):
+                    given[output], classes = classes, None
+                names = given.pop(output, None)
+                names = class_indices(column.compressed())[1] if names is None else list(names)
+                self.classes[output], values = names, _indices_in(names, values, where)
+            self.values[output] = values
+        if given or not isinstance(classes, Mapping | None):
+            raise UsageError("classes names no text output. List its column in columns.")
+
+    @property
+    def main_classes(self) -> list[str] | None:
+        """The classes of ``"label"``, or else of the first text output."""
+        return self.classes.get("label") or next(iter(self.classes.values()), None)
+
+    def read(self, indices: Ints, batch: Batch) -> None:
+        """Add these samples' values to a batch."""
+        for name, values in self.values.items():
+            batch.assign(name, None, values[indices])
+
+
+def named_columns(columns: ColumnsLike | None) -> dict[str, str]:
+    """Output names, each with its column."""
+    if isinstance(columns, Mapping):
+        return dict(columns)
+    names = [] if columns is None else [columns] if isinstance(columns, str) else columns
+    return {name: name for name in names}
+
+
+def _indices_in(classes: list[str], values: NDArray[Any], where: str) -> Ints:
+    indices, found = class_indices(values)
+    places = {name: place for place, name in enumerate(classes)}
+    if unknown := [name for name in found if name not in places]:
+        raise DataError(f"{where}: classes lacks {unknown[:10]}. Add them, or correct those rows.")
+    return np.array([places[name] for name in found], np.int64)[indices].reshape(values.shape)
