@@ -56,7 +56,8 @@ def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
         array = context.make_array(kind)(context, builder)
         itemsize = args[1].type(context.get_abi_sizeof(array.data.type.pointee))
         data = builder.inttoptr(args[0], array.data.type)
-        context.populate_array(array, data, [args[1]], [itemsize], itemsize, meminfo=None)
+        layout = {"shape": [args[1]], "strides": [itemsize], "itemsize": itemsize}
+        context.populate_array(array, data=data, meminfo=None, **layout)
         return array._getvalue()
 
     return kind(types.int64, types.int64, dtype), emit
