@@ -1,0 +1,80 @@
+"""TIFF's directories of tags, which are also the form of EXIF."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from .picture import Damaged, Encoded
+
+_CODES = {1: "B", 2: "B", 3: "H", 4: "I", 6: "b", 7: "B", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
+_ORIENTATION = 274
+
+
+class Tags:
+    """One directory. A value is parsed only when it is asked for."""
+
+    def __init__(self, data: Encoded, order: str, big: bool, offset: int) -> None:
+        self.data, self.order, self.offset = data, order, offset
+        count, entry, link = ("Q", "HHQ8s", "Q") if big else ("H", "HHI4s", "I")
+        start, size, word = (8, 20, 8) if big else (2, 12, 4)
+        (entries,) = struct.unpack(order + count, data.at(offset, start))
+        table = data.at(offset + start, entries * size + word)
+        self._entries = {e[0]: e for e in struct.iter_unpack(order + entry, table[:-word])}
+        self._link = order + link
+        self.following: int = struct.unpack(self._link, table[-word:])[0]
+
+    def __contains__(self, tag: int) -> bool:
+        return tag in self._entries
+
+    def raw(self, tag: int) -> bytes | memoryview:
+        """The bytes of a tag of integers or text; none if it is absent."""
+        _, kind, count, value = self._entries.get(tag, (tag, 1, 0, b""))
+        if kind not in _CODES:
+            raise Damaged(f"tag {tag} should hold integers, but has type {kind}")
+        size = count * struct.calcsize(_CODES[kind])
+        if size <= len(value):
+            return bytes(value[:size])
+        return self.data.at(struct.unpack(self._link, value)[0], size)
+
+    def numbers(self, tag: int) -> tuple[int, ...]:
+        """A tag's integers; none if it is absent."""
+        if (entry := self._entries.get(tag)) is None:
+            return ()
+        raw = self.raw(tag)
+        return struct.unpack(f"{self.order}{entry[2]}{_CODES[entry[1]]}", raw)
+
+    def number(self, tag: int, default: int) -> int:
+        """A tag's first integer."""
+        entry: Any = self._entries.get(tag)
+        if entry is not None and entry[1:3] == (3, 1):  # by far the most usual
+            return int.from_bytes(entry[3][:2], "little" if self.order == "<" else "big")
+        return default if entry is None else (*self.numbers(tag), default)[0]
+
+    def orientation(self) -> int:
+        """From 1 to 8. Cameras write 0 for "unknown"."""
+        value = self.number(_ORIENTATION, 1)
+        return value if 1 <= value <= 8 else 1
+
+
+def directories(data: Encoded) -> Iterator[Tags]:
+    """The chain of directories of a TIFF or BigTIFF file."""
+    head = data.at(0, 8)
+    order = "<" if head[:2] == b"II" else ">"
+    version, offset = struct.unpack(order + "HI", head[2:])
+    if big := version == 43:
+        (offset,) = struct.unpack(order + "Q", data.at(8, 8))
+    seen = set()
+    while offset:
+        if offset in seen:
+            raise Damaged("its chain of pages is a loop")
+        seen.add(offset)
+        yield (tags := Tags(data, order, big, offset))
+        offset = tags.following
+
+
+def exif_orientation(exif: memoryview) -> int:
+    """The orientation in an EXIF block. As in viewers, a block that cannot be read has none."""
+    try:
+        return next(directories(Encoded(exif[6:] if exif[:4] == b"Exif" else exif))).orientation()
+    except (Damaged, StopIteration):
+        return 1
