@@ -5,6 +5,7 @@ dicts and lone samples.
 """
 
 from .adapters import ToTVTensors
+from .color import ConvertColor, convert_color
 from .crops import CenterCrop, RandomCrop, crop
 from .erasing import Erase, RandomErase, erase
 from .flips import RandomFlip, RandomRot90, flip, rot90
@@ -17,6 +18,7 @@ from .warps import RandomAffine, RandomRotation, warp_affine
 
 __all__ = [
     "CenterCrop",
+    "ConvertColor",
     "Erase",
     "FillNaN",
     "Normalize",
@@ -30,6 +32,7 @@ __all__ = [
     "Resize",
     "Stretch",
     "ToTVTensors",
+    "convert_color",
     "crop",
     "erase",
     "fill_nan",

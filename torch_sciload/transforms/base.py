@@ -11,14 +11,10 @@ from torch import Tensor, nn
 
 from ..batching.ragged import RaggedBatch
 from ..core.errors import UsageError
+from ..core.samples import Sample, SampleTuple
 from .layout import Batch, sample_layout
 
 IN_SAMPLE_TRANSFORM = ContextVar("x", default=False)
-
-
-class Sample(dict[Any, Any]):
-    pass
-
 
 Keys = str | Sequence[Hashable] | None
 
@@ -65,7 +61,7 @@ class Transform(nn.Module):
         """Transform a batch, or the sample that a dataset passes to its ``transform=``."""
         batch = inputs[0] if len(inputs) == 1 else inputs
         lone = not torch.compiler.is_compiling() and IN_SAMPLE_TRANSFORM.get()
-        return self._run(batch, lone or isinstance(batch, Sample))
+        return self._run(batch, lone or isinstance(batch, Sample | SampleTuple))
 
     def per_sample(self, sample: Any) -> Any:
         """Transform one sample, which has no batch axis: for use in a Dataset of your own."""
@@ -177,7 +173,8 @@ def like(batch: Any, outputs: dict[Any, Any]) -> Any:
     """``outputs`` in the kind of container that ``batch`` is."""
     if isinstance(batch, Mapping):
         return Sample(outputs) if isinstance(batch, Sample) else outputs
-    return list(outputs.values()) if isinstance(batch, list) else tuple(outputs.values())
+    kind = list if isinstance(batch, list) else SampleTuple if type(batch) is SampleTuple else tuple
+    return kind(outputs.values())
 
 
 def images(outputs: dict[Any, Any], lone: bool, least: int) -> list[Any]:

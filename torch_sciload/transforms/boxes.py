@@ -2,14 +2,13 @@
 
 from typing import Any, cast
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..batching.ragged import RaggedBatch
 from ..core import tensors
-from ..core.jit import copy_bytes, kernel, pointer
+from ..core.jit import array_at, copy_bytes, kernel
 from .fills import choose, spread
 from .layout import B, array, each, launch, on_host, to_device, words
 
@@ -30,7 +29,7 @@ def box_mask(batch: Tensor, boxes: Tensor, axes: list[int]) -> Tensor:
             bits = spans[:, 0]
         else:
             shifts = torch.arange(spans.shape[1], dtype=torch.uint8, device=batch.device)
-            bits = (spans << shifts[:, None, None]).sum(1, dtype=torch.uint8)
+            bits = (spans.byte() << shifts[:, None, None]).sum(1, dtype=torch.uint8)
         inside = None
         for i, (axis, length) in enumerate(zip(axes, lengths)):
             shape = [length if other == axis else 1 for other in range(batch.ndim - 1)]
@@ -146,7 +145,7 @@ def _fill(
         skip = 0 if len(rows) > 1 else n * size * fill.itemsize
         if row[0] != row[1]:  # copied a sample at a time, so that it is filled while in the cache
             copy_bytes(row[1] + skip, row[0] + skip, size * fill.itemsize)
-        out = numba.carray(pointer(row[1] + skip), size, fill.dtype)
+        out = array_at(row[1] + skip, size, fill.dtype)
         values, regions = fill[n if len(fill) > 1 else 0], boxes[n if len(boxes) > 1 else 0]
         for region in range(len(regions)):
             empty = False

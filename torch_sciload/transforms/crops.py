@@ -29,8 +29,8 @@ Size = int | Sequence[int]
 
 def as_size(size: Size, axes: int) -> list[int]:
     """A length for each axis, given one for all or one for each."""
-    lengths = list(size) if isinstance(size, list | tuple | np.ndarray) else [size] * axes
-    if len(lengths) != axes or not all(isinstance(n, int | np.integer) and n > 0 for n in lengths):
+    lengths = list(size) if isinstance(size, (list, tuple, np.ndarray)) else [size] * axes
+    if len(lengths) != axes or not all(isinstance(n, (int, np.integer)) and n > 0 for n in lengths):
         raise UsageError(f"size={size!r} must be a positive integer, or {axes} of them.")
     return [int(n) for n in lengths]  # type: ignore[arg-type]
 

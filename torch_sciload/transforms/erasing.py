@@ -13,7 +13,7 @@ from ..core.errors import UsageError
 from .base import Keys, Part, Transform, for_part, named_keys
 from .boxes import box_mask, fill_boxes, fill_boxes_with_noise
 from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
-from .fills import fill_for
+from .fills import as_tensor, fill_for
 from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes, to_device
 
 
@@ -120,8 +120,7 @@ def _regions(name: str, values: Any, count: int, axes: int) -> Tensor:
         values = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     elif not isinstance(values, Tensor):
         try:
-            plain = isinstance(values, list | tuple | int | float)
-            values = torch.tensor(values if plain else np.array(values).tolist(), device="cpu")
+            values = as_tensor(values)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"{name} must be numbers, equally many a region: {error}") from None
     if values.ndim < 3 and values.numel() % axes == 0:

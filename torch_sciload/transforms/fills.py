@@ -12,6 +12,17 @@ from ..core.errors import UsageError
 from .layout import Batch, find_axes, on_host, sample_layout, sample_ndim, sizes, to_device
 
 
+def as_tensor(values: Any) -> Tensor:
+    """Parameters as a tensor. Python's floats stay float64."""
+    if isinstance(values, Tensor):
+        return values
+    if isinstance(values, (np.ndarray, np.generic)):
+        return tensors.from_numpy(values)
+    made = torch.tensor(values, device="cpu")
+    wide = made.is_floating_point()
+    return torch.tensor(values, dtype=torch.float64, device="cpu") if wide else made
+
+
 def fill_for(value: Any, batch: Batch, layout: str | None) -> tuple[Tensor, int | None]:
     """A ``fill_value`` in the batch's dtype, as `per_channel` gives it."""
     value = 0 if isinstance(value, list | tuple) and not value else value
@@ -29,7 +40,7 @@ def _fill_values(value: Any, dtype: torch.dtype) -> Tensor:
         if isinstance(value, Tensor):
             value = value.detach()
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, (np.ndarray, np.generic)):
             return tensors.convert(np.array(value, value.dtype.newbyteorder("=")), dtype)
         return torch.tensor(_fitting(value, dtype), dtype=dtype, device="cpu")
     except (OverflowError, TypeError, ValueError) as error:
@@ -46,7 +57,7 @@ def _fitting(value: Any, dtype: torch.dtype) -> Any:
     """Python numbers, checked one by one: no array type holds both 2**64 - 1 and 0.5."""
     if isinstance(value, list | tuple):
         return [_fitting(item, dtype) for item in value]
-    if isinstance(value, Tensor | np.ndarray | np.generic):
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return _fitting(value.tolist(), dtype)
     if dtype.is_floating_point or dtype.is_complex:
         if torch.finfo(dtype).max < abs(value) < math.inf:
@@ -112,7 +123,7 @@ def choose(where: Tensor, fill: Tensor, batch: Tensor) -> Tensor:
 
 def as_rows(name: str, values: Any, batch: Batch, *row: int) -> Tensor:
     """Parameters with the shape ``row``, shared or one for each sample, as ``(1 or N, *row)``."""
-    rows = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    rows = as_tensor(values)
     rows = rows[None] if rows.ndim == len(row) else rows
     if rows.shape[1:] != row or len(rows) not in (1, len(batch)):
         raise UsageError(

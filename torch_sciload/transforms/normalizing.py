@@ -12,7 +12,7 @@ from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import kernel
 from .base import Keys, Part, Transform, named_keys
-from .fills import per_channel, spread
+from .fills import as_tensor, per_channel, spread
 from .layout import B, Batch, array, each, launch, on_host, working_dtype
 from .statistics import METHODS, sample_statistics
 
@@ -31,18 +31,10 @@ def normalize(batch: B, mean: Any, std: Any, *, layout: str | None = None) -> B:
         tensor([[-1.,  0.,  1.]])
     """
     dtype = working_dtype(batch.dtype)
-    means, first = per_channel("mean", _as_tensor(mean).to(dtype), batch, layout)
-    stds, second = per_channel("std", _as_tensor(std).to(dtype), batch, layout)
+    means, first = per_channel("mean", as_tensor(mean).to(dtype), batch, layout)
+    stds, second = per_channel("std", as_tensor(std).to(dtype), batch, layout)
     axis = second if first is None else first
     return each(batch, lambda data, m, s: _normalize(data, m, s, axis), means, stds)
-
-
-def _as_tensor(values: Any) -> Tensor:
-    if isinstance(values, np.ndarray):
-        return tensors.from_numpy(values)
-    if isinstance(values, Tensor):
-        return values
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 def _normalize(data: Tensor, means: Tensor, stds: Tensor, axis: int | None) -> Tensor:
@@ -133,7 +125,7 @@ class Normalize(Transform):
             return {key: self._constants(f"{name} of {key!r}", values[key]) for key in kept}
         if values is None:
             return None
-        constants = _as_tensor(values).detach().to("cpu", torch.float64, copy=True)
+        constants = as_tensor(values).detach().to("cpu", torch.float64, copy=True)
         negative = name.startswith("std") and bool((constants < 0).any())
         if negative or not constants.isfinite().all():
             raise UsageError(f"The {name} is {constants.tolist()}, by which nothing can be scaled.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import tensors
 from ..core.errors import UsageError
-from ..core.jit import kernel
+from ..core.jit import address_of, array_at, kernel
 from .base import Keys, Part, Transform
 from .crops import Size, as_size
 from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
@@ -30,7 +30,7 @@ from .layout import (
     words,
     working_dtype,
 )
-from .windows import flat, take
+from .windows import take
 
 # For one axis: each output's nearest input and first input, (N, out), and (N, taps, out) weights.
 Taps = tuple[Tensor, Tensor, Tensor]
@@ -192,7 +192,7 @@ def _filter(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any, rows: 
                 _across(rows, x0, wx, 4, t0, t1, t2, t3)
             else:
                 _across(rows, x0, wx, len(wx), t0, t1, t2, t3)
-        spoiled, values = False, flat(target)
+        spoiled, values = False, array_at(address_of(target), target.size, out.dtype)
         for i in range(len(values)):
             spoiled |= values[i] - values[i] != 0
         for y in range(height if spoiled else 0):

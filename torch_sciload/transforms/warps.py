@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core import tensors
 from ..core.errors import UsageError
-from ..core.jit import address_of, copy_bytes, kernel
+from ..core.jit import address_of, array_at, copy_bytes, kernel
 from .base import Keys, Part, for_part
 from .crops import Size, as_size
 from .draws import RandomTransform, Range, as_range, between, shared_grid
@@ -29,7 +29,7 @@ from .layout import (
     with_axes_last,
     words,
 )
-from .windows import flat, take
+from .windows import take
 
 _TILE = 1024  # output pixels located at a time
 f32 = np.float32
@@ -64,8 +64,6 @@ def warp_affine(
     axes = find_axes("HW", layout, sample_ndim(batch))
     smooth = interpolates(mode, batch.dtype)
     table, channel = fill_for(fill_value, batch, layout)
-    if not isinstance(matrix, Tensor | np.ndarray):
-        matrix = torch.tensor(matrix, dtype=torch.float64, device="cpu")
     matrices = as_rows("matrix", matrix, batch, 2, 3)
 
     def dense(data: Tensor, matrices: Tensor, fill: Tensor) -> Tensor:
@@ -111,20 +109,16 @@ def _warp(planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bo
     outside = ((x < -0.5) | (x >= width - 0.5) | (y < -0.5) | (y >= height - 0.5))[:, None]
     x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
     left, top = x.detach().long(), y.detach().long()
-    fx, fy, corner = x - left, y - top, top * width + left
-    result = take(planes, corner + (fx >= 0.5) + (fy >= 0.5) * width)
-    if smooth:
-        right, below = (left < width - 1).long(), (top < height - 1) * width
-        wx, wy = fx[:, None].to(planes.dtype), fy[:, None].to(planes.dtype)
+    column, row = left + (x - left >= 0.5), top + (y - top >= 0.5)
+    result = take(planes, row * width + column)
+    if smooth and planes.numel():
+        from kornia.geometry.transform import remap
 
-        def bilinear(values: Tensor) -> Tensor:
-            rows = [
-                take(values, at).lerp(take(values, at + right), wx)
-                for at in (corner, corner + below)
-            ]
-            return rows[0].lerp(rows[1], wy)
-
-        result = around_blanks(planes, result, bilinear)
+        maps = x.to(planes.dtype), y.to(planes.dtype)
+        mixed = around_blanks(planes, result, lambda v: remap(v, *maps, align_corners=True))
+        # kornia rounds positions once more, which would leak bright pixels into unmoved ones.
+        unmoved = (x - column).abs() + (y - row).abs() < 1e-9
+        result = mixed if x.requires_grad else result.where(unmoved[:, None], mixed)
     return choose(outside, fill[..., None, None], result)
 
 
@@ -194,7 +188,8 @@ def _nearest(
                 step = (fractions[0, i] >= 0.5) + (fractions[1, i] >= 0.5) * width
                 places[i] += step if places[i] >= 0 else 0
             for plane in range(data.shape[1]):
-                source, blank = flat(data[n, plane]), fill[n, plane]
+                source = array_at(address_of(data[n, plane]), height * width, data.dtype)
+                blank = fill[n, plane]
                 for row in range(top, bottom):
                     target, place = out[n, plane, row, left:], places[(row - top) * count :]
                     for i in range(count):

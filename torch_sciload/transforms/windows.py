@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..core import tensors
-from ..core.jit import address_of, copy_bytes, kernel, pointer
+from ..core.jit import address_of, copy_bytes, kernel
 from .layout import array, launch, on_host, to_device, with_axes_last, words
 
 _TILE = 16
@@ -55,12 +54,6 @@ def read_windows(batch: Tensor, axes: list[int], windows: Tensor, shape: Sequenc
         return take(planes, index)
 
     return with_axes_last(batch, axes, read)
-
-
-@kernel
-def flat(block: Any) -> Any:
-    """A contiguous array as a 1-D one, inside a kernel."""
-    return numba.carray(pointer(address_of(block)), block.size, block.dtype)
 
 
 @kernel
