@@ -210,7 +210,11 @@ def test_resuming_continues_after_the_last_batch_yielded(kind, workers):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"prefetch": -1}, "prefetch is -1"), ({"device": "gpu"}, "'gpu'"), ({"transform": []}, "Seq")],
+    [
+        ({"prefetch": -1}, "prefetch is -1"),
+        ({"device": "gpu"}, "'gpu'"),
+        ({"transform": []}, "Seq"),
+    ],
 )
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(sl.UsageError, match=message):

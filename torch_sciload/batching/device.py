@@ -1,10 +1,8 @@
 """Reading batches ahead of the training loop, and putting them on its device."""
 
 import atexit
-import contextlib
 import copy
 import dataclasses
-import itertools
 import queue
 import threading
 import weakref
@@ -37,7 +35,8 @@ class DeviceLoader:
         device: By default the accelerator, or the CPU if there is none.
         transform: Called on each batch as it is yielded, on the loop's own thread and stream.
             An ``nn.Module`` is moved to the device.
-        prefetch: How many batches to read ahead. With 0 there is no thread.
+        prefetch: How many batches to read ahead. With 0 there is no thread, and nor is there for
+            a loader that Accelerate has prepared.
 
     Example:
         >>> list(DeviceLoader([torch.ones(2)], "cpu", transform=torch.neg))
@@ -94,7 +93,9 @@ class DeviceLoader:
         # A DataLoader with persistent workers, or with state, has one iterator for all its passes.
         progress.settle(everyone=getattr(self.loader, "_iterator", None) is not None)
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        reader = _Reader(self._staged(stream), self.prefetch)
+        # Accelerate trims metrics and steps the optimizer as soon as its last batch has been read.
+        depth = 0 if hasattr(self.loader, "end_of_dataloader") else self.prefetch
+        reader = _Reader(self._staged(), depth, stream)
         progress.readers.add(reader)
         try:
             for batch, state in reader:
@@ -107,28 +108,17 @@ class DeviceLoader:
         finally:
             reader.stop(_PATIENCE_SECONDS)
 
-    def _staged(self, stream: Any) -> Iterator[tuple[Any, Any]]:
-        """Each batch, and the state that resumes after it. ``stream`` is the loop's, for CUDA."""
-        batches = iter(self.loader)
-        for count in itertools.count(1):
-            # A thread has its own current stream, and the loader may make CUDA tensors itself.
-            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-                try:
-                    batch = next(batches)
-                except StopIteration:
-                    return
-                state = self._progress.snapshot(count)
-                if stream is not None:
-                    batch = self._upload(batch)
-            yield batch, state
+    def _staged(self) -> Iterator[tuple[Any, Any]]:
+        """Each batch, and the state that resumes after it."""
+        for count, batch in enumerate(self.loader, 1):
+            state = self._progress.snapshot(count)
+            yield self._upload(batch) if self.device.type == "cuda" else batch, state
 
     def _upload(self, batch: Any) -> Any:
         def start(value: Any) -> Any:
-            if not isinstance(value, Tensor | RaggedBatch) or value.device.type != "cpu":
-                return value
-            dense = getattr(value, "layout", torch.strided) is torch.strided
-            pinned = value.pin_memory() if dense else value
-            return pinned.to(self.device, non_blocking=True)
+            if _strided(value) and value.device.type == "cpu":
+                return value.pin_memory().to(self.device, non_blocking=True)
+            return value
 
         if self._side_stream is None:
             self._side_stream = torch.cuda.Stream(self.device)
@@ -143,10 +133,9 @@ class DeviceLoader:
 
     def _hand_over(self, value: Any) -> Any:
         value = value.to(self.device)
-        if self.device.type == "cuda" and isinstance(value, Tensor | RaggedBatch):
-            if getattr(value, "layout", torch.strided) is torch.strided:
-                # Or the side stream would get the memory back while the loop's work is queued.
-                value.record_stream(torch.cuda.current_stream(self.device))
+        if self.device.type == "cuda" and _strided(value):
+            # Or the side stream would get the memory back while the loop's work is queued.
+            value.record_stream(torch.cuda.current_stream(self.device))
         return value
 
 
@@ -186,11 +175,11 @@ class _Progress:
 
 
 class _Reader:
-    """One pass over ``items``, kept up to ``depth`` ahead by a thread."""
+    """One pass over ``items``, kept up to ``depth`` ahead by a thread on the loop's CUDA stream."""
 
-    def __init__(self, items: Iterator[Any], depth: int) -> None:
+    def __init__(self, items: Iterator[Any], depth: int, stream: Any) -> None:
         self.stopped = False
-        self._items, self._depth = items, depth
+        self._items, self._depth, self._stream = items, depth, stream
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # a token for each free place
         self._thread: threading.Thread | None = None
@@ -223,6 +212,9 @@ class _Reader:
 
     def _work(self) -> None:
         try:
+            if self._stream is not None:  # a new thread is on device 0, and would take memory there
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
             while self._room.get() is None and not self.stopped:
                 self._ready.put(next(self._items))
         except BaseException as error:  # StopIteration too
@@ -251,6 +243,11 @@ def _usable(device: torch.device | str | int | None) -> torch.device:
             f"Cannot use the device {device!r}: {str(error).splitlines()[0]} "
             "Leave device out to take the accelerator if there is one, and the CPU if not."
         ) from error
+
+
+def _strided(value: Any) -> bool:
+    dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return dense or isinstance(value, RaggedBatch)
 
 
 def _map(function: Callable[[Any], Any], batch: Any) -> Any:

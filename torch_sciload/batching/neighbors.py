@@ -1,5 +1,7 @@
 """A shuffle that keeps together the samples that share compressed blocks."""
 
+import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -26,7 +28,8 @@ class NeighborBatchSampler(Sampler[list[int]]):
         shuffle: False gives the stored order.
         drop_last: Leave out the samples, others in each epoch, that do not fill a batch.
         seed: The same on every rank. With the epoch, it fixes the order.
-        num_replicas: The number of shards. By default ``torch.distributed``'s world size, or 1.
+        num_replicas: The number of shards. By default ``torch.distributed``'s world size, or 1,
+            as it is when the sampler is used: the process group may start later.
         rank: This process's shard. By default its rank.
     """
 
@@ -42,32 +45,37 @@ class NeighborBatchSampler(Sampler[list[int]]):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        grouped = dist.is_available() and dist.is_initialized()
-        if num_replicas is None:
-            num_replicas = dist.get_world_size() if grouped else 1
-        self.num_replicas = _whole("num_replicas", num_replicas, 1)
-        if rank is None and (grouped or num_replicas == 1):
-            rank = dist.get_rank() if num_replicas > 1 else 0
-        self.rank = _whole("rank", rank, 0, self.num_replicas - 1)
+        if isinstance(dataset, Sampler):  # Lightning rebuilds a batch sampler round its own sampler
+            raise UsageError(
+                f"dataset is a {type(dataset).__name__}. Give a dataset. With Lightning, pass "
+                "Trainer(use_distributed_sampler=False), and predict without this sampler."
+            )
         self.batch_size = _whole("batch_size", batch_size, 1)
         self.mix, self.seed = _whole("mix", mix, 1, self.batch_size), _whole("seed", seed, 0)
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self._dataset, self._asked = dataset, (num_replicas, rank)
+        self.num_replicas = self.rank = 0
+        self._take_shard()
+        # Each is an epoch and a count of its batches.
+        self._started = self._reached = self._upcoming = (0, 0)
 
-        files, places = _locality(dataset)
+    def _take_shard(self) -> None:
+        """Find this rank's samples, unless the ranks are as they were."""
+        ranks, rank = _ranks(*self._asked)
+        if (ranks, rank) == (self.num_replicas, self.rank):
+            return
+        files, places = _locality(self._dataset)
         self._total = total = len(files)
-        if 0 < total < self.num_replicas:
-            raise UsageError(f"Cannot share {total} samples among {num_replicas} ranks. Use fewer.")
-        if shuffle:  # so that no rank gets a single class or field
+        if 0 < total < ranks:
+            raise UsageError(f"Cannot share {total} samples among {ranks} ranks. Use fewer.")
+        if self.shuffle:  # so that no rank gets a single class or field
             files = _renumbered(files, np.random.default_rng(self.seed))
-        first, stop = (total * k // self.num_replicas for k in (self.rank, self.rank + 1))
+        first, stop = total * rank // ranks, total * (rank + 1) // ranks
         self._indices = np.lexsort((places, files))[first:stop].copy()
         self._files = files[self._indices]
         changes = np.diff([self._files, places[self._indices]], prepend=-1).any(0)
         self._groups = changes.cumsum()  # equal for samples with the same file and place
-        step = self.num_replicas * self.batch_size
-        self._length = total // step if drop_last else -(-total // step)
-        # Each is an epoch and a count of its batches.
-        self._started = self._reached = self._upcoming = (0, 0)
+        self.num_replicas, self.rank = ranks, rank
 
     @property
     def sampler(self) -> Self:
@@ -104,11 +112,14 @@ class NeighborBatchSampler(Sampler[list[int]]):
         self._started = self._reached = self._upcoming = (state["epoch"], state["batches"])
 
     def _settings(self) -> dict[str, int]:
+        self._take_shard()
         names = "batch_size", "mix", "shuffle", "drop_last", "seed", "num_replicas"
         return {"samples": self._total, **{name: getattr(self, name) for name in names}}
 
     def __len__(self) -> int:
-        return self._length
+        self._take_shard()
+        step = self.num_replicas * self.batch_size
+        return self._total // step if self.drop_last else -(-self._total // step)
 
     def __repr__(self) -> str:
         return (
@@ -117,15 +128,16 @@ class NeighborBatchSampler(Sampler[list[int]]):
         )
 
     def __iter__(self) -> Iterator[list[int]]:
+        count = len(self)
         epoch, start = self._started = self._reached = self._upcoming
         self._upcoming = (epoch + 1, 0)
-        order = self._shuffled(epoch) if self.shuffle and len(self) else self._indices
-        if len(order) < len(self):
-            order = np.resize(order, len(self))
+        order = self._shuffled(epoch) if self.shuffle and count else self._indices
+        if len(order) < count:
+            order = np.resize(order, count)
         # A rank that is one sample short may have to save one for its last batch.
-        edges = np.minimum(np.arange(len(self) + 1) * self.batch_size, len(order))
+        edges = np.minimum(np.arange(count + 1) * self.batch_size, len(order))
         edges[:-1] = np.minimum(edges[:-1], len(order) - 1)
-        for k in range(start, len(self)):
+        for k in range(start, count):
             self._reached = (epoch, k + 1)
             yield order[edges[k] : edges[k + 1]].tolist()
         self._reached = self._upcoming
@@ -141,6 +153,23 @@ class NeighborBatchSampler(Sampler[list[int]]):
         runs = order[: len(order) // size * size].reshape(-1, size)
         runs[:] = runs[rng.permutation(len(runs))]
         return self._indices[order]
+
+
+def _ranks(count: int | None, rank: int | None) -> tuple[int, int]:
+    """The number of shards and this process's, as given or from the process group."""
+    grouped = dist.is_available() and dist.is_initialized()
+    if count is None:
+        count = dist.get_world_size() if grouped else 1
+        accelerate = sys.modules.get("accelerate.state")
+        if count > 1 and accelerate and accelerate.is_initialized():  # or half the data is lost
+            raise UsageError(
+                "Accelerate shards each loader that it prepares, and so would this sampler. Give "
+                "num_replicas=1 if the loader is prepared, and the number of processes if not."
+            )
+    count = _whole("num_replicas", count, 1)
+    if rank is None and (grouped or count == 1):
+        rank = dist.get_rank() if count > 1 else 0
+    return count, _whole("rank", rank, 0, count - 1)
 
 
 def _renumbered(files: Ints, rng: np.random.Generator) -> Ints:
@@ -170,8 +199,8 @@ def _locality(dataset: Any) -> tuple[Ints, Ints]:
     return files, places
 
 
-def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if not isinstance(value, int | np.integer) or value < least or (most is not None and value > most):
-        allowed = f"{least} or more" if most is None else f"from {least} to {most}"
+def _whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if not isinstance(value, int | np.integer) or not least <= value <= most:
+        allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
         raise UsageError(f"{name} is {value!r}. Give a whole number, {allowed}.")
     return int(value)
