@@ -143,7 +143,9 @@ class Bands:
                 with FitsFile(self.files, index) as file:
                     center, radius = footprint_of(file, self._first[band]).circle()
                 gaps = np.linalg.norm(centers[:earlier] - center, axis=1)
-                near = np.flatnonzero(gaps < min(_SAME_PLACE * radius, 2 * gaps.min(initial=2) + 1e-9))
+                near = np.flatnonzero(
+                    gaps < min(_SAME_PLACE * radius, 2 * gaps.min(initial=2) + 1e-9)
+                )
                 if len(near) > 1 or (members[near, band] >= 0).any():
                     raise DataError(f"{self.files[index]}: several files lie at this place.")
                 if not len(near):

@@ -4,7 +4,9 @@ import gzip
 import io
 import os
 import re
+import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +27,7 @@ _ASTROPY_FORMATS = {  # by how a file starts
     rb"SIMPLE  =": "fits",
     rb"(\xef\xbb\xbf)?\s*# %ECSV": "ascii.ecsv",
     rb"# +1 +[A-Z_]+ ": "ascii.sextractor",
+    rb"\\.*\n(\\.*\n)*\|": "ascii.ipac",
     rb"\s*<(\?xml|VOTABLE)": "votable",
 }
 
@@ -78,7 +81,7 @@ class Catalog:
             form = next((f for at, f in _ASTROPY_FORMATS.items() if re.match(at, content)), None)
         if form is None:
             self._is_text = True
-            return read_cells(content.decode("utf-8-sig"), self.where)
+            return read_cells(content, self.where)
         from astropy.table import Table
         from astropy.units import UnitsWarning
 
@@ -213,7 +216,7 @@ class Columns:
                 if classes is not None and not isinstance(classes, Mapping):
                     given[output], classes = classes, None
                 names = given.pop(output, None)
-                names = class_indices(column.compressed())[1] if names is None else list(names)
+                names = _classes_in(column, where) if names is None else list(names)
                 self.classes[output], values = names, _indices_in(names, values, where)
             self.values[output] = values
         if given or not isinstance(classes, Mapping | None):
@@ -238,9 +241,30 @@ def named_columns(columns: ColumnsLike | None) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
+def _classes_in(column: Masked, where: str) -> list[str]:
+    found = class_indices(column.compressed())[1]
+    spellings: dict[str, str] = {}
+    for name in sorted({unicodedata.normalize("NFC", name) for name in found}):
+        if (other := spellings.setdefault(_folded(name), name)) != name:
+            raise DataError(
+                f"{where}: are {other!r} and {name!r} one class or two? Give classes=[...], with "
+                "one of these spellings or both."
+            )
+    return list(spellings.values())
+
+
 def _indices_in(classes: list[str], values: NDArray[Any], where: str) -> Ints:
+    if len(set(classes)) < len(classes) or not all(isinstance(name, str) for name in classes):
+        raise UsageError(f"classes is {classes[:20]}. List each name once, as text.")
     indices, found = class_indices(values)
-    places = {name: place for place, name in enumerate(classes)}
-    if unknown := [name for name in found if name not in places]:
+    folded = Counter(map(_folded, classes))
+    places = {_folded(name): k for k, name in enumerate(classes) if folded[_folded(name)] == 1}
+    places |= {name: k for k, name in enumerate(classes)}
+    numbers = [places.get(name, places.get(_folded(name), -1)) for name in found]
+    if unknown := [name for name, number in zip(found, numbers) if number < 0]:
         raise DataError(f"{where}: classes lacks {unknown[:10]}. Add them, or correct those rows.")
-    return np.array([places[name] for name in found], np.int64)[indices].reshape(values.shape)
+    return np.array(numbers, np.int64)[indices].reshape(values.shape)

@@ -19,7 +19,9 @@ _FORMS = (
     "the name of a SkyCoord column, or for pixels {'x': column, 'y': column, 'origin': 0 or 1}."
 )
 _RA = re.compile(r"(.*[_ .]|target|obj|plug)?(ra|alpha(win)?|right.?ascension)(?![^_ (\[]).*", re.I)
-_DEC = re.compile(r"(.*[_ .]|target|obj|plug)?(de[cl]*|delta(win)?|declination)(?![^_ (\[]).*", re.I)
+_DEC = re.compile(
+    r"(.*[_ .]|target|obj|plug)?(de[cl]*|delta(win)?|declination)(?![^_ (\[]).*", re.I
+)
 _EPOCH = re.compile(r"_?(j?2000|deg(rees)?|icrs|mean|stack)", re.I)
 _SEXAGESIMAL = re.compile(r"([-+]?)(\d+)([ :hd°]) *(\d+)[ :m'] *(\d+\.?\d*)[s\"]?")
 

@@ -1,5 +1,6 @@
 """Catalogues saved as delimited text. Cells stay text until their column is asked for."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -17,13 +18,14 @@ _SEPARATORS = ",;\t| "
 _MISSING = ["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "---", "\\n"]
 _TRUTHS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[-+−]?[\d.,' \xa0\u202f]*\d[.,]?([eEdD][-+]?\d+)?")  # noqa: RUF001
+_WHOLE = re.compile(r"([-+]?\d{1,300})(\.0*)?")
 _RULE = re.compile(r"[-=+|: \t]*--[-=+|: \t]*")
 _SNIFFED_LINES = 200
 _ROWS_AT_ONCE = 20_000
 
 
-def read_cells(text: str, where: str) -> list[tuple[str, NDArray[Any]]]:
-    """Each column's name and cells. Comments, empty rows and lines above the header are left out."""
+def read_cells(text: bytes, where: str) -> list[tuple[str, NDArray[Any]]]:
+    """Each column's name and cells, less comments, empty rows and lines above the header."""
     try:
         separator, start, names = _find_header(text, where)
         chunks = [np.empty((0, len(names)), "T")]
@@ -35,9 +37,9 @@ def read_cells(text: str, where: str) -> list[tuple[str, NDArray[Any]]]:
     return list(zip(names, np.concatenate(chunks).T))
 
 
-def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: bytes, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold something, each with its line number."""
-    lines: Any = io.StringIO(text, newline=None)
+    lines: Any = io.TextIOWrapper(io.BytesIO(text), "utf-8-sig")
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -47,40 +49,48 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, row
 
 
-def _find_header(text: str, where: str) -> tuple[str, int, list[str]]:
-    """The separator, the line that the header is on, and the names in it."""
+def _find_header(text: bytes, where: str) -> tuple[str, int, list[str]]:
+    """The separator, the line that the header ends on, and the names in it."""
     best: tuple[tuple[bool, float], str, int, list[tuple[int, list[str]]]] | None = None
     for separator in _SEPARATORS:
-        rows = list(itertools.islice(_rows(text[: 1 << 22], separator), 5 * _SNIFFED_LINES))
+        rows = []
+        with contextlib.suppress(csv.Error):  # with the wrong separator, a quote may never close
+            rows += itertools.islice(_rows(text, separator), 5 * _SNIFFED_LINES)
         data = [row for _, row in rows if not row[0].startswith("#")][:_SNIFFED_LINES]
         if not data:
-            raise DataError(f"{where}: the catalogue is empty. It needs a header and rows.")
+            continue
         width, count = Counter(map(len, reversed(data))).most_common(1)[0]
         score = width > 1, count / len(data) if separator != " " else 0
         if best is None or score > best[0]:
             best = score, separator, width, rows
-    assert best is not None
+    if best is None:
+        raise DataError(f"{where}: the catalogue is empty. It needs a header and rows.")
     _, separator, width, rows = best
-    header: tuple[int, int, list[str]] | None = None
+    start, names, is_comment = 0, list[str](), True
     for line, row in rows:
         if comment := row[0].startswith("#"):
             row = [row[0].lstrip("# "), *row[1:]][separator == " " and not row[0].strip("#") :]
-        names = [cell.strip() for cell in row]
-        named = sum(map(bool, names))
-        if any(map(_NUMBER.fullmatch, names)) and not comment:
-            if len(names) >= width and named > 1:
+        cells = [cell.strip() for cell in row]
+        named = sum(map(bool, cells))
+        if any(map(_NUMBER.fullmatch, cells)) and not comment:
+            if len(cells) >= width and named > 1:
                 break
-        elif len(names) >= width - 1 and 2 * named > min(width, 3) - (width == 1):
-            header = named, line, names
-            if not comment:
+        elif len(cells) >= width - 1 and 2 * named > min(width, 3) - (width == 1):
+            # Titles and group names leave most cells empty; a header leaves two at most.
+            if is_comment or (not comment and names.count("") > min(2, named - 2)):
+                start, names, is_comment = line, cells, comment
+            elif not comment:
                 break
-    if header is None:
+    if not names:
         raise DataError(f"{where}: no line names the columns. Add a header above the rows.")
-    return separator, header[1], header[2]
+    below = [line.decode() for line in text[: 1 << 22].splitlines()[start : start + 2]]
+    if len(below) == 2 and _RULE.fullmatch(below[1]) and not re.search(r"\d\.\d", below[0]):
+        start += 1  # units, ruled off from the rows, as VizieR writes them
+    return separator, start, names
 
 
 def _data_rows(
-    text: str, separator: str, start: int, names: list[str], where: str
+    text: bytes, separator: str, start: int, names: list[str], where: str
 ) -> Iterator[list[str]]:
     width = len(names)
     for line, row in _rows(text, separator):
@@ -104,7 +114,7 @@ def parse_cells(cells: NDArray[Any], where: str) -> np.ma.MaskedArray[Any, Any]:
     cells = np.strings.strip(cells)
     missing = np.strings.str_len(cells) <= 4
     missing[missing] = np.isin(np.strings.lower(cells[missing]).astype("U4"), _MISSING)
-    filled = cells.copy()
+    filled = np.strings.replace(cells, "\N{MINUS SIGN}", "-")
     filled[missing] = "0"
     if (numbers := _numbers(filled, where)) is not None:
         return np.ma.array(numbers, mask=missing)
@@ -135,12 +145,11 @@ def _numbers(cells: NDArray[Any], where: str) -> NDArray[Any] | None:
             values = cells.astype(dtype)
         except (ValueError, OverflowError):
             continue
-        if dtype is np.float64:
-            for cell in cells[np.abs(values) >= 2**53].tolist():
-                if cell.lstrip("+-").isdigit() and int(cell) != float(cell):
-                    raise DataError(
-                        f"{where}: no 64-bit type holds {cell} and the other values exactly. "
-                        "Write ids as whole numbers below 2**64, with no point or exponent."
-                    )
+        for cell in cells[np.abs(values) >= 2**53].tolist() if dtype is np.float64 else []:
+            if (whole := _WHOLE.fullmatch(cell)) and int(whole[1]) != float(cell):
+                raise DataError(
+                    f"{where}: a float would round {cell}, and not every value is written as a "
+                    "64-bit integer. Write ids as whole numbers, with no point or exponent."
+                )
         return values
     return None

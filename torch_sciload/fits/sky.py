@@ -89,7 +89,9 @@ class Footprint:
         xy = self._pixels(world)
         with np.errstate(all="ignore"):
             back, beside = np.radians(self._world(xy)), np.radians(self._world(xy + 0.25))
-            true = angular_separation(*back, *np.radians(world)) < angular_separation(*back, *beside)
+            true = angular_separation(*back, *np.radians(world)) < angular_separation(
+                *back, *beside
+            )
             true |= np.isnan(beside[0]) & ~np.isnan(back[0])
         return np.where(true, xy, np.nan)[::-1].T
 

@@ -236,7 +236,9 @@ def _read_apart(source: Source, image: Image, starts: Ints, box: Shape, threads:
 def _exactly(option: str, fill: Fill | None, name: str, dtype: np.dtype[Any]) -> Any:
     default = np.nan if dtype.kind == "f" else 0
     value: Any = fill.get(name, default) if isinstance(fill, Mapping) else fill
-    if dtype.kind != "f" and not (np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value % 1 == 0):
+    if dtype.kind != "f" and not (
+        np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value % 1 == 0
+    ):
         raise UsageError(
             f"{option} is {value!r}, which the {dtype} output {name!r} cannot hold. Give each "
             f"output its own, as in {option}={{{name!r}: 0}}."
