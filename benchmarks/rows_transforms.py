@@ -28,9 +28,9 @@ def sky(shape, device="cpu", blanks=0):
     return data.masked_fill(torch.rand(shape) < blanks, torch.nan).to(device)
 
 
-def race(data, ours, peers, tolerance=None, limit=None):
+def race(data, ours, peers, tolerance=None, limit=None, least=1):
     """A race of functions of ``data``, repeated so that a round is long enough to time."""
-    repeats = 20 if data.is_cuda else max(1, min(200, 2**23 // data.numel()))
+    repeats = 20 if data.is_cuda else max(least, min(200, 2**23 // data.numel()))
 
     def contender(function):
         return lambda: (function(data) for _ in range(repeats))
@@ -75,6 +75,7 @@ def regions(shape, count):
 
 
 def erase_beside_dali(shape, count, inplace):
+    """Ten calls a round: the first meets a cache that the other contender has emptied."""
     data, (anchor, extent) = sky(shape), regions(shape, count)
 
     def operator(fn, images, **boxes):
@@ -82,21 +83,9 @@ def erase_beside_dali(shape, count, inplace):
 
     peers = {"DALI": dali(data.clone(), operator, anchor=anchor, shape=extent)}
     limit = None if inplace else bare_copy(data)
-    return race(data, lambda x: T.erase(x, anchor, extent, inplace=inplace), peers, 0, limit)
-
-
-def erase_beside_torchvision(shape):
-    from torchvision.transforms.v2 import functional
-
-    data, (anchor, extent) = sky(shape), regions(shape, 1)
-    copy, boxes, zero = data.clone(), torch.cat([anchor, extent], 2)[:, 0].long(), torch.zeros(())
-
-    def peer(_):
-        for sample, box in zip(copy, boxes.tolist()):
-            functional.erase(sample, *box, zero, inplace=True)
-        return copy
-
-    return race(data, lambda x: T.erase(x, anchor, extent, inplace=True), {"torchvision": peer}, 0)
+    return race(
+        data, lambda x: T.erase(x, anchor, extent, inplace=inplace), peers, 0, limit, least=10
+    )
 
 
 def erase_beside_clone(shape, count):
@@ -265,7 +254,6 @@ for shape in STAMPS, PHOTOS:
         declare(f"erase in place, {work}", erase_beside_dali, shape, count, True, target=target)
         declare(f"erase a copy, {work}", erase_beside_dali, shape, count, False)
         declare(f"CUDA erase, {work}", erase_beside_clone, shape, count, target=0.67, cuda=True)
-    declare(f"erase in place beside a loop, {size}", erase_beside_torchvision, shape)
     declare(f"RandomErase, {size}", augmentation, "RandomErase", shape, target=2)
     declare(
         f"CUDA RandomErase, {size}", augmentation, "RandomErase", shape, "cuda", target=2, cuda=True

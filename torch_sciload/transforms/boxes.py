@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..batching.ragged import RaggedBatch
 from ..core import tensors
-from ..core.jit import array_at, copy_bytes, kernel
+from ..core.jit import address_of, array_at, copy_bytes, kernel, prefetch
 from .fills import choose, spread
 from .layout import B, array, each, launch, on_host, to_device, words
 
@@ -135,17 +135,18 @@ _CONSTANT, _NOISE = -1, -2
 def _fill(
     first: int, last: int, rows: Any, boxes: Any, column: Any, fill: Any, along: int, scratch: Any
 ) -> None:
-    ndim, taken = len(column), 0
+    """Cut each box into blocks of evenly spaced runs, and write them."""
+    ndim, taken, width = len(column), 0, fill.itemsize
     low, high, at, step = scratch[0], scratch[1], scratch[2], scratch[3]
+    waiting, value = (0, 0, 0, 0), fill[0, 0]  # a block waits until the next can be prefetched
     for n in range(first, last):
-        row, size = rows[n if len(rows) > 1 else 0], 1
+        row, size = rows[n if len(rows) > 1 else 0], width
         for axis in range(ndim - 1, -1, -1):
             step[axis] = size
             size *= row[2 + axis]
-        skip = 0 if len(rows) > 1 else n * size * fill.itemsize
+        skip = 0 if len(rows) > 1 else n * size
         if row[0] != row[1]:  # copied a sample at a time, so that it is filled while in the cache
-            copy_bytes(row[1] + skip, row[0] + skip, size * fill.itemsize)
-        out = array_at(row[1] + skip, size, fill.dtype)
+            copy_bytes(row[1] + skip, row[0] + skip, size)
         values, regions = fill[n if len(fill) > 1 else 0], boxes[n if len(boxes) > 1 else 0]
         for region in range(len(regions)):
             empty = False
@@ -154,8 +155,6 @@ def _fill(
                 low[axis] = at[axis] = regions[region, 0, i] if i >= 0 else 0
                 high[axis] = regions[region, 1, i] if i >= 0 else row[2 + axis]
                 empty |= low[axis] >= high[axis]
-            if empty:
-                continue
             # Trailing axes that are covered in full join the one before them, into longer runs.
             inner = ndim - 1
             while inner > max(along, 0) and high[inner] - low[inner] == row[2 + inner]:
@@ -163,50 +162,49 @@ def _fill(
             outer = inner if along == inner else inner - 1  # each of its steps is one run
             run = step[inner] * (1 if along == inner else high[inner] - low[inner])
             count, stride = (high[outer] - low[outer], step[outer]) if outer >= 0 else (1, 0)
-            while True:
-                start = 0
+            while not empty:
+                start = row[1] + skip
                 for axis in range(inner + 1):
                     start += at[axis] * step[axis]
                 if along == _NOISE:
                     for k in range(count):
-                        _copy_run(out, start + k * stride, values, taken, run)
+                        copy_bytes(start + k * stride, address_of(values) + taken, run)
                         taken += run
                 elif along == outer and along >= 0:
                     for k in range(count):
-                        _fill_runs(out, start + k * stride, 1, 0, run, values[low[along] + k])
+                        channel = array_at(start + k * stride, run // width, fill.dtype)
+                        for i in range(len(channel)):
+                            channel[i] = values[low[along] + k]
                 else:
+                    _write(waiting, value, fill, start if row[0] == row[1] else 0)
+                    waiting = start, count, stride, run // width
                     value = values[at[along] if along >= 0 else 0]
-                    _fill_runs(out, start, count, stride, run, value)
                 axis = outer - 1
                 while axis >= 0 and at[axis] + 1 == high[axis]:
                     at[axis] = low[axis]
                     axis -= 1
-                if axis < 0:
-                    break
                 at[axis] += 1
+                empty = axis < 0
+        if row[0] != row[1] or n == last - 1:
+            _write(waiting, value, fill, 0)
+            waiting = 0, 0, 0, 0
 
 
 @kernel
-def _copy_run(out: Any, start: int, values: Any, taken: int, run: int) -> None:
-    for i in range(run):
-        out[np.uint64(start + i)] = values[np.uint64(taken + i)]
-
-
-@kernel
-def _fill_runs(out: Any, start: int, count: int, stride: int, run: int, value: Any) -> None:
+def _write(block: Any, value: Any, like: Any, following: int) -> None:
     """Runs are short, so they are written in whole vectors, of which the last may overlap."""
+    start, count, stride, run = block
     for k in range(count):
-        at = start + k * stride
-        if run >= 128 or run < 4:
+        out, ahead = array_at(start + k * stride, run, like.dtype), following + k * stride
+        if following:
+            for line in range(ahead & -64, ahead + min(run * like.itemsize, 1024), 64):
+                prefetch(line)
+        if run >= 128 or run < 8:
             for i in range(run):
-                out[np.uint64(at + i)] = value
-        elif run >= 8:
+                out[i] = value
+        else:
             done = 0
             while done < run:
-                here = at + min(done, run - 8)
                 for i in range(8):
-                    out[np.uint64(here) + np.uint64(i)] = value
+                    out[np.uint64(min(done, run - 8)) + np.uint64(i)] = value
                 done += 8
-        else:
-            for i in range(4):
-                out[np.uint64(at + i)] = out[np.uint64(at + run - 4 + i)] = value

@@ -35,14 +35,14 @@ def fill_nan(
     masks = []
 
     def dense(data: Tensor, fill: Tensor) -> Tensor:
-        if fill.numel() == 1 and data.dtype in (torch.float32, torch.float64):
-            if on_host(data, fill):
-                result = tensors.empty(data.shape, data.dtype)
-                masks.append(tensors.empty(data.shape, torch.bool))
-                x, out, mask = (array(t).reshape(-1) for t in (data, result, masks[-1]))
-                plan = array(fill)[0, 0], infinite
-                launch(lambda i, j: _fill(x[i:j], out[i:j], mask[i:j], *plan), len(x), x.nbytes)
-                return result
+        usual = fill.numel() == 1 and data.dtype in (torch.float32, torch.float64)
+        if usual and on_host(data, fill):
+            result = tensors.empty(data.shape, data.dtype)
+            masks.append(tensors.empty(data.shape, torch.bool))
+            x, out, mask = (array(t).reshape(-1) for t in (data, result, masks[-1]))
+            plan = array(fill)[0, 0], infinite
+            launch(lambda i, j: _fill(x[i:j], out[i:j], mask[i:j], *plan), len(x), x.nbytes)
+            return result
         values = tensors.signed(data)
         masks.append(~values.isfinite() if infinite else values.isnan())
         return choose(masks[-1], spread(fill, axis, data), data)

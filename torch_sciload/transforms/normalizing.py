@@ -83,7 +83,8 @@ class Normalize(Transform):
         per_channel: Take a sample's statistics for each channel apart, which loses its colours.
 
     Example:
-        >>> Normalize(method="percentile", percentiles=(0, 100))(torch.tensor([[2, 4, torch.nan, 6]]))
+        >>> to_unit_range = Normalize(method="percentile", percentiles=(0, 100))
+        >>> to_unit_range(torch.tensor([[2, 4, torch.nan, 6]]))
         tensor([[0.0000, 0.5000,    nan, 1.0000]])
     """
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core import tensors
 from ..core.errors import UsageError
-from ..core.jit import address_of, array_at, copy_bytes, kernel
+from ..core.jit import address_of, array_at, kernel
 from .base import Keys, Part, for_part
 from .crops import Size, as_size
 from .draws import RandomTransform, Range, as_range, between, shared_grid
@@ -31,7 +31,6 @@ from .layout import (
 )
 from .windows import take
 
-_TILE = 1024  # output pixels located at a time
 f32 = np.float32
 
 
@@ -126,43 +125,29 @@ def _warp_on_host(
     planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bool
 ) -> Tensor:
     out = tensors.empty((*planes.shape[:2], down.shape[2], across.shape[2]), planes.dtype)
-    columns = min(out.shape[3], 128)
-    rows = _TILE // columns
-    view = array if smooth else words
-    plan = view(planes), view(out), view(fill), array(across), array(down), rows, columns
+    view, move = (array, _bilinear) if smooth else (words, _nearest)
+    plan = view(planes), view(out), view(fill), array(across), array(down)
 
     def work(first: int, last: int) -> None:
-        places, fractions = np.empty(_TILE, np.int32), np.empty((2, _TILE), f32)
-        if smooth:
-            _bilinear(
-                first, last, *plan, places, fractions, np.empty((3, 2 * _TILE), plan[0].dtype)
-            )
-        else:
-            _nearest(first, last, *plan, places, fractions)
+        width = out.shape[3]
+        move(first, last, *plan, np.empty(width, np.int32), np.empty((2, width), f32))
 
-    launch(work, len(out) * math.ceil(out.shape[2] / rows), 4 * out.nbytes)
+    launch(work, len(out) * out.shape[2], 4 * out.nbytes)
     return out
 
 
 @kernel
-def _locate(
-    across: Any, down: Any, tile: Any, height: int, width: int, places: Any, fractions: Any
-) -> None:
-    """For a tile's pixels: the upper left of their four sources, or -1, and the way to the rest."""
-    top, bottom, left, right = tile
-    xs, ys, count = across[0, left:right], across[1, left:right], right - left
-    for row in range(top, bottom):
-        at = (row - top) * count
-        place, fx, fy = places[at:], fractions[0, at:], fractions[1, at:]
-        x0, y0 = down[0, row], down[1, row]
-        for i in range(count):
-            x, y = xs[i] + x0, ys[i] + y0
-            inside = (x >= f32(-0.5)) & (x < f32(width - 0.5))
-            inside &= (y >= f32(-0.5)) & (y < f32(height - 0.5))
-            x, y = _clip(x, f32(width - 1)), _clip(y, f32(height - 1))
-            column, line = np.int32(_clip(x, f32(width - 2))), np.int32(_clip(y, f32(height - 2)))
-            place[i] = np.int32(line * np.int32(width) + column) if inside else np.int32(-1)
-            fx[i], fy[i] = x - f32(column), y - f32(line)
+def _locate(across: Any, down: Any, height: int, width: int, places: Any, fractions: Any) -> None:
+    """For a row's pixels: the upper left of their four sources, or -1, and the way to the rest."""
+    x0, y0 = down[0], down[1]
+    for i in range(len(places)):
+        x, y = across[0, i] + x0, across[1, i] + y0
+        inside = (x >= f32(-0.5)) & (x < f32(width - 0.5))
+        inside &= (y >= f32(-0.5)) & (y < f32(height - 0.5))
+        x, y = _clip(x, f32(width - 1)), _clip(y, f32(height - 1))
+        column, line = np.int32(_clip(x, f32(width - 2))), np.int32(_clip(y, f32(height - 2)))
+        places[i] = np.int32(line * np.int32(width) + column) if inside else np.int32(-1)
+        fractions[0, i], fractions[1, i] = x - f32(column), y - f32(line)
 
 
 @kernel
@@ -173,86 +158,58 @@ def _clip(value: Any, top: Any) -> Any:
 
 @kernel
 def _nearest(
-    first: int, last: int, data: Any, out: Any, fill: Any, across: Any, down: Any,
-    rows: int, columns: int, places: Any, fractions: Any,
-) -> None:  # fmt: skip
+    first: int, last: int, data: Any, out: Any, fill: Any, xs: Any, ys: Any, places: Any, part: Any
+) -> None:
     height, width = data.shape[2:]
     for item in range(first, last):
-        n, band = divmod(item, (out.shape[2] + rows - 1) // rows)
-        top, bottom, m = band * rows, min(band * rows + rows, out.shape[2]), n % len(across)
-        for left in range(0, out.shape[3], columns):
-            count = min(columns, out.shape[3] - left)
-            tile = top, bottom, left, left + count
-            _locate(across[m], down[m], tile, height, width, places, fractions)
-            for i in range((bottom - top) * count):
-                step = (fractions[0, i] >= 0.5) + (fractions[1, i] >= 0.5) * width
-                places[i] += step if places[i] >= 0 else 0
-            for plane in range(data.shape[1]):
-                source = array_at(address_of(data[n, plane]), height * width, data.dtype)
-                blank = fill[n, plane]
-                for row in range(top, bottom):
-                    target, place = out[n, plane, row, left:], places[(row - top) * count :]
-                    for i in range(count):
-                        target[i] = source[np.uint32(place[i])] if place[i] >= 0 else blank
+        n, row = divmod(item, out.shape[2])
+        _locate(xs[n % len(xs)], ys[n % len(xs), :, row], height, width, places, part)
+        for i in range(len(places)):
+            places[i] += (part[0, i] >= 0.5) + (part[1, i] >= 0.5) * width if places[i] >= 0 else 0
+        for plane in range(data.shape[1]):
+            source = array_at(address_of(data[n, plane]), height * width, data.dtype)
+            target, blank = out[n, plane, row], fill[n, plane]
+            for i in range(len(places)):
+                target[i] = source[np.uint32(places[i])] if places[i] >= 0 else blank
 
 
 @kernel
 def _bilinear(
-    first: int, last: int, data: Any, out: Any, fill: Any, across: Any, down: Any,
-    rows: int, columns: int, places: Any, fractions: Any, scratch: Any,
-) -> None:  # fmt: skip
+    first: int, last: int, data: Any, out: Any, fill: Any, xs: Any, ys: Any, places: Any, part: Any
+) -> None:
     height, width = data.shape[2:]
-    upper, lower, values, one = scratch[0], scratch[1], scratch[2], data.dtype.type(1)
+    one, right, below = data.dtype.type(1), np.uint64(1), np.uint64(width)
     for item in range(first, last):
-        n, band = divmod(item, (out.shape[2] + rows - 1) // rows)
-        top, bottom, m = band * rows, min(band * rows + rows, out.shape[2]), n % len(across)
-        for left in range(0, out.shape[3], columns):
-            count = min(columns, out.shape[3] - left)
-            tile, total = (top, bottom, left, left + count), (bottom - top) * count
-            _locate(across[m], down[m], tile, height, width, places, fractions)
-            for plane in range(data.shape[1]):
-                # Fetching neighbours in pairs, apart from the arithmetic, lets that be in vectors.
-                if data.itemsize == 4:
-                    _fetch(data[n, plane], places, total, upper, lower, 4)
-                else:
-                    _fetch(data[n, plane], places, total, upper, lower, 8)
-                blank, spoiled = fill[n, plane], False
-                for i in range(total):
-                    fx, fy = fractions[0, i], fractions[1, i]
-                    high = upper[2 * i] * (one - fx) + upper[2 * i + 1] * fx
-                    low = lower[2 * i] * (one - fx) + lower[2 * i + 1] * fx
-                    value = high * (one - fy) + low * fy
-                    spoiled |= (value - value != 0) & (places[i] >= 0)
-                    values[i] = value if places[i] >= 0 else blank
-                for i in range(total if spoiled else 0):
-                    if values[i] - values[i] != 0 and places[i] >= 0:
-                        values[i] = _mean_of_finite(scratch, i, fractions[0, i], fractions[1, i])
-                for row in range(top, bottom):
-                    at = address_of(values[(row - top) * count :])
-                    copy_bytes(address_of(out[n, plane, row, left:]), at, count * data.itemsize)
+        n, row = divmod(item, out.shape[2])
+        _locate(xs[n % len(xs)], ys[n % len(xs), :, row], height, width, places, part)
+        for plane in range(data.shape[1]):
+            source = array_at(address_of(data[n, plane]), height * width, data.dtype)
+            target, blank = out[n, plane, row], fill[n, plane]
+            for i in range(len(places)):
+                if places[i] < 0:
+                    target[i] = blank
+                    continue
+                at, fx, fy = np.uint64(places[i]), part[0, i], part[1, i]
+                high = source[at] * (one - fx) + source[at + right] * fx
+                low = source[at + below] * (one - fx) + source[at + below + right] * fx
+                value = high * (one - fy) + low * fy
+                if not abs(value) < np.inf:
+                    value = _mean_of_finite(source[at:], width, fx, fy)
+                target[i] = value
 
 
 @kernel
-def _fetch(plane: Any, places: Any, total: int, upper: Any, lower: Any, size: int) -> None:
-    start, below = address_of(plane), plane.shape[1] * size
-    for i in range(total):
-        at = start + max(places[i], 0) * size
-        copy_bytes(address_of(upper) + 2 * size * i, at, 2 * size)
-        copy_bytes(address_of(lower) + 2 * size * i, at + below, 2 * size)
-
-
-@kernel
-def _mean_of_finite(pairs: Any, i: int, fx: float, fy: float) -> float:
-    nearest = pairs[int(fy >= 0.5), 2 * i + (fx >= 0.5)]
+def _mean_of_finite(source: Any, width: int, fx: float, fy: float) -> Any:
+    nearest = source[(fy >= 0.5) * width + (fx >= 0.5)]
     if nearest - nearest != 0:
         return nearest
     total = weights = 0.0
     for y in range(2):
         for x in range(2):
-            value, weight = pairs[y, 2 * i + x], (fx if x else 1 - fx) * (fy if y else 1 - fy)
+            value, weight = source[y * width + x], (fx if x else 1 - fx) * (fy if y else 1 - fy)
             if value - value == 0:
                 total, weights = total + weight * value, weights + weight
-    return total / weights
+    return source.dtype.type(total / weights)
 
 
 class RandomAffine(RandomTransform):
