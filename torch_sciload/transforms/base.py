@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,9 @@ from torch import Tensor, nn
 
 from ..batching.ragged import RaggedBatch
 from ..core.errors import UsageError
-from ..core.samples import Sample, SampleTuple
+from ..core.samples import IN_SAMPLE_TRANSFORM, Sample, SampleTuple
 from .layout import Batch, sample_layout
 
-IN_SAMPLE_TRANSFORM = ContextVar("x", default=False)
 
 Keys = str | Sequence[Hashable] | None
 

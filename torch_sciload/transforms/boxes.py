@@ -173,11 +173,10 @@ def _fill(
                 elif along == outer and along >= 0:
                     for k in range(count):
                         channel = array_at(start + k * stride, run // width, fill.dtype)
-                        for i in range(len(channel)):
-                            channel[i] = values[low[along] + k]
+                        _set(channel, values[low[along] + k])
                 else:
                     _write(waiting, value, fill, start if row[0] == row[1] else 0)
-                    waiting = start, count, stride, run // width
+                    waiting = start, count, stride, run
                     value = values[at[along] if along >= 0 else 0]
                 axis = outer - 1
                 while axis >= 0 and at[axis] + 1 == high[axis]:
@@ -192,19 +191,32 @@ def _fill(
 
 @kernel
 def _write(block: Any, value: Any, like: Any, following: int) -> None:
-    """Runs are short, so they are written in whole vectors, of which the last may overlap."""
+    """Fill a block's runs, while loading those at the address ``following`` into the cache."""
+    ahead = following - block[0] if following else 0
+    if block[3] >= 64:
+        _write_in_vectors(block, value, like, ahead, 64)
+    elif block[3] >= 32:
+        _write_in_vectors(block, value, like, ahead, 32)
+    else:
+        _write_in_vectors(block, value, like, ahead, block[3])
+
+
+@kernel
+def _write_in_vectors(block: Any, value: Any, like: Any, ahead: int, size: int) -> None:
+    """Runs are short, so they are written ``size`` bytes at a time, and the last may overlap."""
     start, count, stride, run = block
     for k in range(count):
-        out, ahead = array_at(start + k * stride, run, like.dtype), following + k * stride
-        if following:
-            for line in range(ahead & -64, ahead + min(run * like.itemsize, 1024), 64):
-                prefetch(line)
-        if run >= 128 or run < 8:
-            for i in range(run):
-                out[i] = value
-        else:
-            done = 0
-            while done < run:
-                for i in range(8):
-                    out[np.uint64(min(done, run - 8)) + np.uint64(i)] = value
-                done += 8
+        at = start + k * stride
+        end = at + run - size
+        while at < end:
+            prefetch(at + ahead)
+            _set(array_at(at, size // like.itemsize, like.dtype), value)
+            at += size
+        prefetch(end + size - 1 + ahead)
+        _set(array_at(end, size // like.itemsize, like.dtype), value)
+
+
+@kernel
+def _set(out: Any, value: Any) -> None:
+    for i in range(len(out)):
+        out[i] = value
