@@ -1,0 +1,101 @@
+"""Opening an HDF5 file with h5py, for as long as one batch needs it."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5f, h5p
+
+from ..core.errors import DataError, SciloadError
+from ..core.files import FileKind
+from ..core.source import LocalSource, Source
+
+HDF5 = FileKind(
+    "HDF5",
+    (".h5", ".hdf5", ".hdf", ".he5", ".bundle", ".nc", ".nc4", ".nxs", ".cxi", ".mat"),
+    rb"(?s:.{512}|.{1024}|.{2048})?\x89HDF",
+)
+# What h5py turns the HDF5 library's errors into.
+H5PY_ERRORS = (OSError, LookupError, RuntimeError, ValueError, TypeError, OverflowError)
+
+_locks: dict[int, threading.RLock] = {}  # by process, as a fork may inherit one that is held
+
+
+@functools.cache
+def _access() -> Any:
+    access = h5p.create(h5p.FILE_ACCESS)
+    # HDF5 shares one state, stale metadata included, among the handles that a driver has on a file.
+    # A driver of our own keeps us apart from the handles that the user's code holds.
+    access.set_fapl_stdio()
+    access.set_file_locking(False, True)
+    access.set_fclose_degree(h5f.CLOSE_STRONG)
+    access.set_cache(0, 8191, 64 << 20, 0.75)
+    return access
+
+
+@contextlib.contextmanager
+def open_hdf5(source: Source) -> Iterator[Any]:
+    """The source as an ``h5py.File``. Within the block, h5py's errors become a `DataError`."""
+    try:
+        if isinstance(source, LocalSource):
+            # Our threads take turns, so that none inherits what another has seen of the file.
+            with _locks.setdefault(os.getpid(), threading.RLock()):
+                handle = h5f.open(os.fsencode(source.name), h5f.ACC_RDONLY, _access())
+                try:
+                    if os.stat(source.name).st_ino != source.stamp[2]:
+                        raise changed(source.name)
+                    yield h5py.File(handle)
+                finally:
+                    handle.close()
+        else:
+            with h5py.File(source.file(), "r") as file:
+                yield file
+    except SciloadError:
+        raise
+    except (*H5PY_ERRORS, MemoryError) as error:
+        raise DataError(f"{source.name}: {unreadable(error)}") from None
+
+
+def unreadable(error: Exception) -> str:
+    """What to tell the user of an error of h5py's."""
+    return f"HDF5 cannot read it: {error}. Check that the file is HDF5, whole, and closed."
+
+
+def changed(name: str) -> DataError:
+    """The error for a file that is not what it was at the start of the batch."""
+    return DataError(
+        f"{name}: the file changed while it was being read. Write new versions under another "
+        "name, then rename them into place between epochs."
+    )
+
+
+def is_versioned(source: Source) -> bool:
+    """Whether the stamp tells the file's versions apart, so that what is learnt may be kept."""
+    return source.handle >= 0 or source.stamp[1] != 0
+
+
+def encode(text: str) -> bytes:
+    """A name or a text as HDF5 stores it."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode(data: bytes) -> str:
+    """The reverse of `encode`."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def text_of(value: Any) -> str | None:
+    """What h5py read, as text; None if it is not one text. A row of single characters is one."""
+    if isinstance(value, np.ndarray):
+        if value.dtype == "S1" and value.ndim == 1:
+            value = value.tobytes()
+        elif value.dtype.kind in "SOU" and value.size == 1:
+            value = value.item()
+    if isinstance(value, bytes):
+        return decode(value.partition(b"\0")[0])
+    return str(value) if isinstance(value, str) else None

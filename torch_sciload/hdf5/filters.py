@@ -1,0 +1,177 @@
+"""Undoing HDF5's chunk filters: deflate, shuffle, fletcher32 and LZF."""
+
+import numpy as np
+
+from ..core.inflate import inflate
+from ..core.jit import address_of, array_at, copy_bytes, kernel
+from ..core.syscalls import Bytes, Ints, read_at, swap_in_place
+
+DEFLATE, SHUFFLE, FLETCHER32, LZF = KNOWN = 1, 2, 3, 32000
+UNREAD, DAMAGED, MISMATCH = -1, -2, -3
+
+
+@kernel
+def decode_chunks(
+    handle: int,
+    entries: Ints,
+    filters: Ints,
+    targets: Ints,
+    size: int,
+    width: int,
+    spare: Bytes,
+    counts: Ints,
+) -> tuple[int, int]:
+    """Read chunks of ``size`` bytes to ``targets``, and reverse their words of ``width`` bytes.
+
+    Args:
+        entries: ``(chunks, 3)``: the offset, stored size and filter mask of each.
+        filters: ``(filters, 2)``: the number and first parameter of each, in the order applied.
+        spare: Two rows, each with room for a chunk at any stage.
+
+    Returns:
+        The chunk that failed and how, or ``(-1, 0)``.
+    """
+    for k in range(len(entries)):
+        offset, length, skipped = entries[k, 0], entries[k, 1], entries[k, 2]
+        last = len(filters)  # the filter that writes to the target; checksums only shorten
+        for step in range(len(filters) - 1, -1, -1):
+            last = last if skipped >> step & 1 else step
+        if last < len(filters) and filters[last, 0] == FLETCHER32:
+            last = -1
+        if not 0 <= length <= spare.shape[1] or (last == len(filters) and length != size):
+            return k, DAMAGED
+        side = 0
+        at = targets[k] if last == len(filters) else address_of(spare)
+        if not read_at(handle, at, length, offset):
+            return k, UNREAD
+        for step in range(len(filters) - 1, -1, -1):
+            if skipped >> step & 1:
+                continue
+            data = array_at(at, length, np.uint8)
+            if filters[step, 0] == FLETCHER32:
+                if length < 4 or not _sums_agree(data):
+                    return k, MISMATCH
+                length -= 4
+                continue
+            side = 1 - side
+            to = targets[k] if step == last else address_of(spare) + side * spare.shape[1]
+            out = array_at(to, size if step == last else spare.shape[1], np.uint8)
+            if filters[step, 0] == DEFLATE:
+                length = inflate(False, at, length, to, len(out), counts)
+            elif filters[step, 0] == LZF:
+                length = _expand_lzf(data, out)
+            elif length <= len(out):
+                _unshuffle(data, out, filters[step, 1])
+            if not 0 <= length <= len(out):
+                return k, DAMAGED
+            at = to
+        if length != size:
+            return k, DAMAGED
+        if at != targets[k]:
+            copy_bytes(targets[k], at, size)
+        swap_in_place(targets[k], size, width, 0)
+    return -1, 0
+
+
+@kernel
+def _unshuffle(data: Bytes, out: Bytes, width: int) -> None:
+    """Gather elements whose first bytes all come first, then their second bytes, and so on."""
+    count = len(data) // width if width > 1 else 0
+    # Unsigned indices spare numba its test for negative ones, so that these loops vectorize.
+    n = np.uint64(count)
+    if width == 2:
+        halves = array_at(address_of(out), count, np.uint16)
+        for i in range(n):
+            halves[i] = np.uint16(data[i]) | np.uint16(data[n + i]) << 8
+    elif width == 4:
+        words = array_at(address_of(out), count, np.uint32)
+        for i in range(n):
+            words[i] = _word(data, i, n)
+    elif width == 8:
+        longs = array_at(address_of(out), count, np.int64)
+        for i in range(n):
+            longs[i] = _word(data, i, n) | _word(data, i + n + n + n + n, n) << 32
+    else:
+        for byte in range(width if count else 0):
+            for j in range(count):
+                out[j * width + byte] = data[byte * count + j]
+    done = count * width
+    copy_bytes(address_of(out) + done, address_of(data) + done, len(data) - done)
+
+
+@kernel
+def _word(data: Bytes, i: np.uint64, n: np.uint64) -> np.int64:
+    low = np.int64(data[i]) | np.int64(data[i + n]) << 8
+    return low | np.int64(data[i + n + n]) << 16 | np.int64(data[i + n + n + n]) << 24
+
+
+@kernel
+def _sums_agree(data: Bytes) -> bool:
+    """Whether the last four bytes are the Fletcher checksum of the rest, as big-endian pairs."""
+    size = len(data) - 4
+    pairs = array_at(address_of(data), size >> 1, np.uint16)
+    low = high = 0
+    for start in range(0, len(pairs), 1 << 16):
+        block = pairs[start : start + (1 << 16)]
+        total = weighted = 0
+        for i in range(len(block)):
+            total += np.int64(block[i])
+            weighted += np.int64(np.uint32(len(block) - i)) * np.int64(block[i])
+        high, low = (high + len(block) * low + weighted) % 65535, (low + total) % 65535
+    if size & 1:
+        low += np.int64(data[size - 1])
+        high += low
+    # Modulo 65535, swapping the bytes of every pair swaps those of each sum. HDF5 accepts the sums
+    # either way round, since its versions before 1.6.3 wrote them unswapped.
+    stated = array_at(address_of(data) + size, 2, np.uint16)
+    first, second = np.int64(stated[0]) % 65535, np.int64(stated[1]) % 65535
+    swapped = (low << 8) % 65535 == first and (high << 8) % 65535 == second
+    return swapped or (low % 65535 == first and high % 65535 == second)
+
+
+@kernel
+def _expand_lzf(data: Bytes, out: Bytes) -> int:
+    """The bytes written, or -1 if the stream is damaged or too long."""
+    source, target, at, to = address_of(data), address_of(out), 0, 0
+    while at < len(data):
+        control = np.int64(data[np.uint64(at)])
+        at += 1
+        if control < 32:
+            length = control + 1
+            if at + 32 <= len(data) and to + 32 <= len(out):
+                copy_bytes(target + to, source + at, 32)  # of a constant size, so not a call
+            elif at + length <= len(data) and to + length <= len(out):
+                copy_bytes(target + to, source + at, length)
+            else:
+                return -1
+            at += length
+        else:
+            length = (control >> 5) + 2
+            if at + (length == 9) >= len(data):
+                return -1
+            if length == 9:
+                length += np.int64(data[np.uint64(at)])
+                at += 1
+            back = ((control & 31) << 8) + np.int64(data[np.uint64(at)]) + 1
+            at += 1
+            if back > to or to + length > len(out):
+                return -1
+            if back >= 8 and to + length + 8 <= len(out):
+                for i in range(to, to + length, 8):
+                    copy_bytes(target + i, target + i - back, 8)
+            else:
+                for i in range(to, to + length):
+                    out[np.uint64(i)] = out[np.uint64(i - back)]
+        to += length
+    return to
+
+
+@kernel
+def fill_chunks(targets: Ints, size: int, element: Bytes) -> None:
+    """Repeat an element over the ``size`` bytes at each target."""
+    for target in targets:
+        done = min(len(element), size)
+        copy_bytes(target, address_of(element), done)
+        while done < size:
+            copy_bytes(target + done, target, min(done, size - done))
+            done *= 2

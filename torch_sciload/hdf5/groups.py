@@ -1,0 +1,245 @@
+"""Which samples there are: groups within files."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from h5py import h5a, h5g, h5o
+from tqdm.auto import tqdm
+
+from ..core.errors import DataError
+from ..core.files import FileList
+from ..core.syscalls import Ints
+from .files import H5PY_ERRORS, decode, encode, open_hdf5
+from .journal import Journal
+
+logger = logging.getLogger("torch_sciload")
+
+T = TypeVar("T")
+
+MOST_DEPTH = 16
+
+
+class Groups:
+    """Samples in the order of their files: ``counts[f]`` in file ``f``, and all of their ``names``.
+
+    Without names, the samples are not groups, but rows or whole files.
+
+    Attributes:
+        skipped: By path, why a file's samples could not be counted and are left out.
+    """
+
+    def __init__(
+        self,
+        files: FileList,
+        counts: Any,
+        names: Iterable[str] | None = None,
+        skipped: dict[str, str] | None = None,
+    ) -> None:
+        self.skipped = skipped or {}
+        self._remaining: dict[int, list[str]] = {}
+        self.files, self.counts = files, np.asarray(counts, np.int64)
+        self._ends = self.counts.cumsum()
+        self.firsts = self._ends - self.counts
+        self._excluded: Sequence[Sequence[str]] | None = None
+        self._names = None
+        if names is not None:
+            self._names = encode("\0".join([*names, ""]))
+            self._starts = np.append(0, np.flatnonzero(np.frombuffer(self._names, "u1") == 0) + 1)
+
+    @classmethod
+    def excluding(cls, files: FileList, counts: Any, excluded: Sequence[Sequence[str]]) -> "Groups":
+        """Each root's children, less those excluded. A file is listed when it is first needed."""
+        groups = cls(files, counts)
+        groups._excluded = excluded
+        return groups
+
+    @classmethod
+    def scan(cls, files: FileList, paths: Sequence[str], skip: bool = False) -> "Groups":
+        """The groups that hold some of ``paths``, and their like beside them, in creation order."""
+        heads = [next(filter(None, path.split("/")), "") for path in paths if path[:1] != "/"]
+
+        def listed(file: int) -> list[str]:
+            if heads and (names := _listing(files, file, tuple(dict.fromkeys(heads)))):
+                return names
+            raise DataError(
+                f"{files[file]}: no group holds any of {list(paths)[:8]}. Give paths relative "
+                "to a sample's group, with no leading '/', or leave this file out."
+            )
+
+        found, skipped = cls.survey(files, listed, skip)
+        names = itertools.chain.from_iterable(filter(None, found))
+        return cls(files, [len(some or ()) for some in found], names, skipped)
+
+    @staticmethod
+    def survey(
+        files: FileList, look: Callable[[int], T], skip: bool
+    ) -> tuple[list[T | None], dict[str, str]]:
+        """``look(file)`` for every file, and why any was skipped. One at least must be good."""
+        found: list[T | None] = []
+        skipped: dict[str, str] = {}
+        for file in tqdm(range(len(files)), "Listing samples", unit="file", delay=2):
+            try:
+                found.append(look(file))
+            except DataError as error:
+                if not skip or len(skipped) == len(files) - 1:
+                    raise
+                found.append(None)
+                skipped[files[file]] = str(error)
+                logger.warning("Skipping a file: %s", error)
+        return found, skipped
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    def file_of(self, indices: Any) -> Ints:
+        """The number of each sample's file."""
+        return self._ends.searchsorted(indices, "right")
+
+    def name(self, index: int) -> str:
+        """The path of a sample's group; "" for the root."""
+        if self._excluded is not None:
+            file = int(self.file_of(index))
+            return self.names(file)[index - int(self.firsts[file])]
+        if self._names is None:
+            return ""
+        return decode(self._names[self._starts[index] : self._starts[index + 1] - 1])
+
+    def names(self, file: int) -> list[str]:
+        """The names of a file's samples."""
+        if self._excluded is None:
+            return self.names_at(np.arange(self.firsts[file], self._ends[file]))
+        if file not in self._remaining:
+            self._remaining[file] = _remaining(self, file)
+        return self._remaining[file]
+
+    def names_at(self, indices: Ints) -> list[str]:
+        """The `name` of each sample."""
+        if self._names is None:
+            return list(map(self.name, indices.tolist()))
+        cuts = map(slice, self._starts[indices].tolist(), self._starts[indices + 1].tolist())
+        return decode(b"".join(map(self._names.__getitem__, cuts))).split("\0")[:-1]
+
+    def origin(self, index: int) -> str:
+        """A sample's file and name, for messages."""
+        index = range(len(self))[index]
+        path = self.files[int(self.file_of(index))]
+        try:
+            return f"{path}, sample {name!r}" if (name := self.name(index)) else path
+        except DataError:
+            return path
+
+    def take(self, indices: Any) -> "Groups":
+        """Some of the samples, given in ascending order."""
+        indices = np.asarray(indices, np.int64)
+        counts = np.bincount(self.file_of(indices), minlength=len(self.files))
+        return Groups(self.files, counts, self.names_at(indices), self.skipped)
+
+    def locality(self) -> tuple[Ints, Ints]:
+        """Each sample's file, and its place there."""
+        files = np.repeat(np.arange(len(self.counts)), self.counts)
+        return files, np.arange(len(self)) - self.firsts[files]
+
+
+def _remaining(groups: Groups, file: int) -> list[str]:
+    assert groups._excluded is not None
+    children = root_children(groups.files, file)
+    excluded = {name.strip("/") for name in groups._excluded[file]}
+    names = [name for name in children if name not in excluded]
+    if unknown := excluded.difference(children):
+        problem = f"excludes {min(unknown)!r}, which is not at the file's root"
+    elif len(names) != groups.counts[file]:
+        problem = f"includes {groups.counts[file]} samples, but the file has {len(names)} others"
+    else:
+        return names
+    raise DataError(f"{groups.files[file]}: the sample list {problem}. Write the list again.")
+
+
+def root_children(files: FileList, file: int) -> list[str]:
+    """The names at a file's root, in creation order if the file keeps that."""
+    return _listing(files, file, ())
+
+
+def _listing(files: FileList, file: int, heads: tuple[str, ...]) -> list[str]:
+    """The samples that hold some of ``heads``; with none, the root's children."""
+    with files.open(file) as source:
+        journal = Journal(source, files.location(file), f"groups {heads!a}")
+        if not (entries := journal.read()):
+            with open_hdf5(source) as opened:
+                if heads:
+                    samples, others = _search(opened, "", heads, frozenset())
+                else:
+                    samples, others = list(map(_text, opened)), []
+            entries = [encode("\0".join([*samples, "", *others, ""]))]
+            journal.append(entries)
+    names = decode(entries[0]).split("\0")[:-1]
+    end = names.index("")
+    if end and (others := names[end + 1 :]):
+        _report(files[file], len(others), others[0])
+    return names[:end]
+
+
+_reported: set[str] = set()
+
+
+def _report(path: str, count: int, name: str) -> None:
+    if name not in _reported:  # once, not for each of many files that are alike
+        _reported.add(name)
+        logger.warning(
+            "%s: groups like %r (%d) hold no field, and are not samples.", path, name, count
+        )
+
+
+def _text(name: str | bytes) -> str:
+    return name if isinstance(name, str) else decode(name)
+
+
+def _search(
+    group: Any, prefix: str, heads: tuple[str, ...], above: frozenset[Any]
+) -> tuple[list[str], list[str]]:
+    """The samples under a group, and the groups there that are not samples."""
+    if group.id in above or len(above) >= MOST_DEPTH:
+        return [], []
+    holds = {_text(name): _holds(group.id, encode(_text(name)), heads) for name in group}
+    first = next((name for name, held in holds.items() if held), None)
+    samples, others = [], []
+    for name, held in holds.items():
+        if held:
+            samples.append(prefix + name)
+        elif held is not None:
+            child = group[encode(name)]
+            # A sample that has lost its fields must fail when it is read, not vanish.
+            if first is not None and _alike(name, child, first, group[encode(first)]):
+                samples.append(prefix + name)
+                continue
+            inner, strays = _search(child, f"{prefix}{name}/", heads, above | {group.id})
+            samples += inner
+            others += strays if inner else [prefix + name]
+    return samples, others
+
+
+def _holds(parent: Any, name: bytes, heads: tuple[str, ...]) -> bool | None:
+    """Whether a child holds one of ``heads``; None if it is not a group."""
+    try:
+        for head in map(encode, heads):
+            owner, mark, attribute = head.partition(b"@")
+            if mark and not owner and h5a.exists(parent, attribute, obj_name=name):
+                return isinstance(h5o.open(parent, name), h5g.GroupID) or None
+            for link in dict.fromkeys([head, owner or head]):
+                if parent.links.exists(name + b"/" + link):
+                    return True
+    except H5PY_ERRORS:
+        pass
+    try:
+        return False if isinstance(h5o.open(parent, name), h5g.GroupID) else None
+    except H5PY_ERRORS:
+        return True  # a broken link or a damaged group: reading it will say so
+
+
+def _alike(name: str, group: Any, other_name: str, other: Any) -> bool:
+    if re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", other_name):
+        return True
+    return not set(group).isdisjoint(other) or not (len(group) or len(group.attrs))

@@ -1,0 +1,276 @@
+"""Finding out how and where each field of a sample is stored. The index keeps the answers."""
+
+import contextlib
+import functools
+import math
+import os
+import posixpath
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5l, h5t
+
+from ..core.errors import DataError
+from ..core.source import LocalSource, Source
+from . import chunks, headers
+from .fields import Field, Kind
+from .files import H5PY_ERRORS, encode, text_of, unreadable
+from .heaps import REFERENCE
+
+_INLINE_BYTES = 256  # values up to this size are kept in the index
+_MOST_SIGNATURES = 4096
+_TEXT, _ELSEWHERE = Kind("text"), Kind("h5py")
+_NOT_FROM_URL = "it lies in another file, which a URL cannot lead to. Read a local copy."
+
+# A field's kind; its offset, or its bytes, chunk table or other files; and its rows, if stacked.
+Place = tuple[Kind, int | bytes, int]
+
+
+class Prober:
+    """Locates some fields. With ``stacked``, the first axis of a dataset counts samples."""
+
+    def __init__(self, fields: Sequence[Field], stacked: bool) -> None:
+        self.fields, self.stacked = fields, stacked
+        self._known: dict[tuple[int, bytes], tuple[Kind, int, int]] = {}
+        self._parents: dict[bytes, list[tuple[int, bytes]]] = {}
+        for number, field in enumerate(fields):
+            parent, leaf = posixpath.split(encode(field.path).rstrip(b"/"))
+            self._parents.setdefault(parent, []).append((number, leaf))
+
+    def locate(self, file: "OpenFile", name: str) -> list[Place]:
+        """Every field of the sample whose group is ``name``."""
+        places: list[Any] = [None] * len(self.fields)
+        root = encode(f"/{name}/")
+        for parent, leaves in self._parents.items():
+            links = file.links(parent if parent[:1] == b"/" else root + parent)
+            for number, leaf in leaves:
+                try:
+                    signature, layout, place = file.header(links, leaf)
+                    extent = headers.extent(layout, place, file.base)
+                    known = self._known.get((number, signature))
+                    if known and extent and known[1] == extent[1]:
+                        places[number] = self._plain(file, number, known[0], *extent, known[2])
+                    else:
+                        places[number] = self._ask_h5py(
+                            file, name, number, signature, layout, extent
+                        )
+                except (DataError, MemoryError, *H5PY_ERRORS) as error:
+                    cause = error if isinstance(error, DataError) else unreadable(error)
+                    where = f"{file.source.name}, sample {name!r}" if name else file.source.name
+                    raise DataError(f"{where}: {self.fields[number].path!r}: {cause}") from None
+        return places
+
+    def _plain(
+        self, file: "OpenFile", number: int, kind: Kind, offset: int, size: int, rows: int
+    ) -> Place:
+        file.source.require(offset, size)
+        if kind.storage == "plain":
+            return kind, offset, rows
+        if len(data := file.read(size, offset)) < size:
+            raise file.source.failure(offset + size)
+        if kind.dtype[1] == "S" and not (self.fields[number].part or self.fields[number].members):
+            text = text_of(np.frombuffer(data, kind.dtype).reshape(kind.shape + kind.inner))
+            return (kind, data, -1) if text is None else (_TEXT, encode(text), -1)
+        return kind, data, -1
+
+    def _ask_h5py(
+        self,
+        file: "OpenFile",
+        name: str,
+        number: int,
+        signature: bytes,
+        layout: bytes,
+        extent: tuple[int, int] | None,
+    ) -> Place:
+        field = self.fields[number]
+        found, foreign = lookup(file.h5, name, field, file.source)
+        if foreign and not self.stacked:
+            return _ELSEWHERE, b"", -1
+        file.lasting &= not foreign
+        if not isinstance(found, h5py.Dataset):
+            return _inline(found, field)
+        kind = Kind.of("h5py", self.stacked, found.shape, found.dtype, field)
+        rows, size = found.shape[0] if kind.stacked else -1, math.prod(found.shape) * kind.itemsize
+        creation = found.id.get_create_plist()
+        if foreign or creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
+            others = _virtual_sources(creation)
+            if (others or found.external) and not isinstance(file.source, LocalSource):
+                raise DataError(_NOT_FROM_URL)
+            file.lasting &= not (self.stacked and None in found.maxshape)
+            return kind, b"" if foreign else others, rows
+        small = not kind.stacked and size <= _INLINE_BYTES
+        direct = not Kind.of("", self.stacked, found.shape, found.dtype, field).storage
+        if heap := _heap_type(found):
+            direct = bool(layout) and not (small and heap == "text")
+        else:
+            direct = direct and _stored_as(found.id.get_type(), found.dtype)
+        if direct:
+            stored = kind
+            if heap:
+                stored = kind._replace(heap=heap, base=file.base, itemsize=REFERENCE.itemsize)
+                size, small = math.prod(found.shape) * stored.itemsize, False
+            if extent and extent[1] == size:
+                kind = stored._replace(storage="inline" if small else "plain")
+                if len(self._known) >= _MOST_SIGNATURES:
+                    self._known.clear()
+                if signature:
+                    self._known[number, signature] = kind, size, rows
+                return self._plain(file, number, kind, *extent, rows)
+            chunky = layout and found.chunks and not small and not headers.has_raw_edges(layout)
+            if chunky and (chunked := chunks.describe(found, stored, file.read)):
+                return *chunked, rows
+        if small and (kind.dtype != "|O" or h5py.check_string_dtype(found.dtype)):
+            return _inline(found[...], field)
+        return kind, b"", rows
+
+
+class OpenFile:
+    """A file that is open both as bytes and in h5py.
+
+    Attributes:
+        lasting: Whether all that was found so far depends on this file alone.
+    """
+
+    def __init__(self, source: Source, h5: Any) -> None:
+        self.source, self.h5, self.lasting = source, h5, True
+        creation = h5.id.get_create_plist()
+        self.base: int = creation.get_userblock()
+        self._number = h5.id.fileno if creation.get_sizes() == (8, 8) else None
+        self._local = isinstance(source, LocalSource)
+        self.read: headers.Read = functools.partial(os.pread, source.handle)
+        if not self._local:
+            self.read = functools.partial(_read_remote, source)
+
+    def links(self, path: bytes) -> Any:
+        """The links of a group, if it is in this very file."""
+        try:
+            if self._local or not _leaves_file(self.h5, path):
+                group = h5g.open(self.h5.id, path)
+                return group.links if group.fileno == self._number else None
+        except H5PY_ERRORS:
+            pass
+        return None
+
+    def header(self, links: Any, name: bytes) -> tuple[bytes, bytes, int]:
+        """What `headers.parse` makes of a group's child; empty if nothing."""
+        try:
+            link = links and links.get_info(name)
+        except H5PY_ERRORS:
+            link = None
+        hard = link and link.type == h5l.TYPE_HARD
+        return (hard and headers.parse(self.read, self.base, link.u)) or (b"", b"", 0)
+
+
+def _read_remote(source: Source, size: int, offset: int) -> bytes:
+    size = min(size, source.size - offset)
+    return source.read(offset, size).tobytes() if size > 0 else b""
+
+
+def _leaves_file(h5: Any, path: bytes, depth: int = 0) -> bool:
+    """Whether the way to ``path`` has an external link."""
+    links, walked = h5.id.links, b"/"
+    for step in path.split(b"/"):
+        parent, walked = walked, posixpath.join(walked, step)
+        if step in (b"", b"."):
+            continue
+        try:
+            kind = links.get_info(walked).type
+        except H5PY_ERRORS:
+            return False
+        if kind == h5l.TYPE_SOFT and depth < 16:
+            if _leaves_file(h5, posixpath.join(parent, links.get_val(walked)), depth + 1):
+                return True
+        elif kind != h5l.TYPE_HARD:
+            return True
+    return False
+
+
+def lookup(h5: Any, name: str, field: Field, source: Source) -> tuple[Any, bool]:
+    """A field of the sample ``name``, as a dataset or a value, and whether it is in another file."""
+    group, path, attribute = posixpath.join("/", name), field.path, None
+    while True:
+        full = encode(posixpath.join(group, path))
+        foreign = _leaves_file(h5, full)
+        if foreign and not isinstance(source, LocalSource):
+            raise DataError(_NOT_FROM_URL)
+        present = h5.id.__contains__(full)
+        if present or attribute is not None or "@" not in path:
+            break
+        path, _, attribute = path.rpartition("@")
+    if present:
+        try:
+            found = h5[full]
+        except KeyError as error:
+            raise DataError(f"cannot follow the link to it: {error}. Restore its target.") from None
+        if attribute is None and isinstance(found, h5py.Dataset):
+            return found, foreign
+        if attribute is None:
+            raise DataError(f"it is not a dataset, but holds {_some(found)}. Choose a dataset.")
+        if attribute in found.attrs:
+            value = found.attrs[attribute]
+            if isinstance(value, h5py.Empty):
+                raise DataError("it is empty, with no shape. Choose a field that holds values.")
+            return np.asarray(value, object if type(value) in (str, bytes) else None), foreign
+    if not h5.id.__contains__(encode(group)):
+        raise DataError("the file has no such sample. Check the sample's name, or list them again.")
+    if field.default is not None:
+        return np.array(field.default, np.float64), foreign
+    if present:
+        raise DataError(f"no such attribute; there are {_some(found.attrs)}. Check the name.")
+    while not h5.id.__contains__(full):
+        full = posixpath.dirname(full.rstrip(b"/"))
+    near = h5[full]
+    raise DataError(f"no such field; {near.name!r} holds {_some(near)}. Check the path.")
+
+
+def _some(names: Any) -> str:
+    with contextlib.suppress(*H5PY_ERRORS):
+        if not isinstance(names, h5py.Dataset):
+            listed = list(names)
+            return f"{listed[:12]}" + f" and {len(listed) - 12:,} more" * (len(listed) > 12)
+    return "no names"
+
+
+def _inline(value: Any, field: Field) -> Place:
+    """A value that h5py has read, to be kept in the index."""
+    kind = Kind.of("inline", False, value.shape, value.dtype, field)
+    for member in field.members:
+        value = value[member]
+    if not field.part and (text := text_of(value)) is not None:
+        return _TEXT, encode(text), -1
+    if kind.dtype == "|O":
+        if None in (texts := list(map(text_of, value.flat))):
+            return _ELSEWHERE, b"", -1
+        value = np.array([encode(text or "") + b"\0\0" for text in texts], "S").reshape(value.shape)
+    return Kind.of("inline", False, value.shape, value.dtype, Field("")), value.tobytes(), -1
+
+
+def _stored_as(stored: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether a file's bytes of this HDF5 type are NumPy's of this dtype, with no conversion."""
+    if dtype.kind == "S":
+        return bool(stored.get_strpad() != h5t.STR_SPACEPAD)
+    if dtype.names and not dtype.hasobject and stored.get_size() == dtype.itemsize:
+        members = map(stored.get_member_type, range(len(dtype.names)))
+        return all(_stored_as(member, dtype[k]) for k, member in enumerate(members))
+    return not dtype.hasobject and bool(stored == h5t.py_create(dtype, logical=True))
+
+
+def _heap_type(dataset: Any) -> str:
+    """What a variable-length dataset holds, as `Kind.heap` has it; "" if it is anything else."""
+    if dataset.dtype.kind != "O" or (held := h5py.check_vlen_dtype(dataset.dtype)) is None:
+        return ""
+    if held in (str, bytes):
+        return "text"
+    stored = dataset.id.get_type().get_super()
+    held = stored.dtype
+    numeric = held.kind in "biufc" and held.char not in "gG"
+    return held.str if numeric and _stored_as(stored, held) else ""
+
+
+def _virtual_sources(creation: Any) -> bytes:
+    """The other files that a virtual dataset draws on, with NULs between."""
+    count = creation.get_virtual_count() if creation.get_layout() == h5d.VIRTUAL else 0
+    names = dict.fromkeys(map(creation.get_virtual_filename, range(count)))
+    return encode("\0".join(name for name in names if name != "."))
