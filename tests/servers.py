@@ -4,11 +4,11 @@ import contextlib
 import io
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
 import types
-import uuid
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
@@ -100,12 +100,12 @@ def serving(folder, delay=0):
 
 
 @contextlib.contextmanager
-def bucket():
+def bucket(name="data"):
     """A new bucket on moto's S3 server: its ``url``, its ``options``, and ``put(key, data)``."""
     import pytest
 
     s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    with mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"):
+    with mock.patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1"):
         server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         server.start()
         try:
@@ -115,7 +115,7 @@ def bucket():
                 "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
                 "client_kwargs": {"region_name": "us-east-1"},
             }
-            system, name = s3fs.S3FileSystem(**options), uuid.uuid4().hex
+            system = s3fs.S3FileSystem(**options)
             system.call_s3("create_bucket", Bucket=name)
             yield types.SimpleNamespace(
                 url=f"s3://{name}",
@@ -141,7 +141,7 @@ def ray_cluster(**variables):
         ray = pytest.importorskip("ray")
         with (
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            # Even with no dashboard and no usage stats, this server asks clouds' metadata addresses.
+            # Even with no dashboard or usage stats, this server asks clouds' metadata addresses.
             mock.patch("ray._private.node.Node.start_api_server"),
         ):
             ray.init(
@@ -164,3 +164,9 @@ def examples(page):
     """The programs of a docs page that need a launcher or a server, by their first line."""
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     return dict(re.findall(r"^```py\n# (\S+)\n(.*?)^```", text, re.M | re.S))
+
+
+if __name__ == "__main__":  # for benchmarks: serve a folder, with a delay, until stdin closes
+    with serving(sys.argv[1], float(sys.argv[2])) as running:
+        print(running.url, flush=True)
+        sys.stdin.read()

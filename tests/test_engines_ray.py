@@ -4,12 +4,13 @@ import os
 
 import numpy as np
 import pytest
-import torch
+from astropy.io import fits
 from servers import examples, ray_cluster
 from torch.utils.data import Subset
 from toy import Toy
 
 import torch_sciload as sl
+from torch_sciload.explore.synthetic import write_stamps
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -64,3 +65,14 @@ def test_samples_need_names():
         sl.to_ray(Toy(2, transform=lambda sample: sample["id"])).take_all()
     with pytest.raises(sl.UsageError, match="batch_size is 0"):
         sl.to_ray(Toy(2), 0)
+
+
+def test_the_example_gives_the_files_values_and_dtypes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_stamps("stamps", 32)
+    exec(examples("distributed.md")["ray_example.py"], {})
+    dataset = sl.FitsDataset("stamps", {"image": "SCI", "mask": "DQ"}, header={"id": "OBJID"})
+    for row, path in zip(rows(sl.to_ray(dataset, 5)), dataset.files, strict=True):
+        for name, hdu, dtype in ("image", "SCI", np.float32), ("mask", "DQ", np.uint16):
+            np.testing.assert_array_equal(row[name], fits.getdata(path, hdu))
+            assert row[name].dtype == dtype

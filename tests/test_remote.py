@@ -34,7 +34,7 @@ def server(tmp_path):
 
 @pytest.fixture
 def s3():
-    with bucket() as made:
+    with bucket("bytes") as made:
         yield made
 
 
@@ -155,14 +155,14 @@ def test_a_file_that_changes_is_noticed(server, tmp_path, etags, new):
         source.read(1_000_000, 10)
     with opened(f"{server.url}/a.bin") as later:
         assert later.stamp != source.stamp
+        assert bool(later.stamp[1]) == etags
 
 
 def test_reading_past_the_end_raises(server, tmp_path):
     (tmp_path / "empty.bin").touch()
     for name in "a.bin", "empty.bin":
-        with opened(f"{server.url}/{name}") as source:
-            with pytest.raises(sl.DataError, match="truncated"):
-                check_runs(source, [source.size], 1)
+        with opened(f"{server.url}/{name}") as it, pytest.raises(sl.DataError, match="truncated"):
+            check_runs(it, [it.size], 1)
 
 
 @pytest.mark.parametrize("fault", [403, 404, 500, "hang up", "cut"])

@@ -42,7 +42,7 @@ def to_ray(
     # As bytes, because Ray would give the dataset's arrays back read-only.
     stored = ray.put(ray.cloudpickle.dumps((dataset, collate_fn)))
     arguments = {"stored": stored, "size": int(batch_size)}
-    numbers = ray.data.range(-(-len(dataset) // batch_size))
+    numbers: Any = ray.data.range(-(-len(dataset) // batch_size))
     return numbers.map_batches(
         _read, batch_size=None, batch_format="numpy", fn_kwargs=arguments, **options
     )

@@ -38,14 +38,16 @@ class _Held(NamedTuple):
 class RemoteSource(VirtualSource):
     """A file at an fsspec URL. Opening takes one round trip, and each `prefetch` one more.
 
-    All its bytes are of one version of the file, or it raises.
+    All its bytes are of one version of the file, or it raises. If the store states no versions,
+    ``stamp[1]`` is 0.
     """
 
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
         self._object = open_object(location, options)
         head, size, self._version = self._object.get(0, _HEAD_BYTES)
         # The first bytes count too: a server's dates are in whole seconds, if it gives any.
-        stamp = size, _digest(self._version.encode()), _digest(head[:_HEAD_BYTES])
+        version = _digest(self._version.encode()) if self._version else 0
+        stamp = size, version, _digest(head[:_HEAD_BYTES])
         super().__init__(public(location), size, stamp)
         self._held = _holding([(0, np.frombuffer(head, np.uint8))])
         self._lock = threading.Lock()

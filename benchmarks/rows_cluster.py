@@ -1,0 +1,131 @@
+"""Object stores, the neighbour sampler on HDF5, and batches onto a GPU."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+from astropy.io import fits
+from torch.utils.data import DataLoader
+
+import torch_sciload as sl
+from torch_sciload.explore.synthetic import write_stamps
+
+from .harness import Race, once, row
+
+BATCH = 64
+_servers = []  # each runs until this process closes its pipe
+
+
+def served(folder):
+    """The URL of a folder on loopback, in another process, with 20 ms added to each request."""
+    program = [sys.executable, Path(__file__).parents[1] / "tests/servers.py", folder, "0.02"]
+    _servers.append(subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    return _servers[-1].stdout.readline().decode().strip()
+
+
+def cutouts(folder, tile):
+    def write(folder):
+        sky = np.random.default_rng(0).normal(1000, 12, (4096, 4096))
+        hdu = fits.ImageHDU(sky.astype(np.float32))
+        if tile:
+            hdu = fits.CompImageHDU(sky.astype(np.int16), tile_shape=tile)
+        hdu.writeto(folder / "mosaic.fits", overwrite=True)
+
+    url = f"{served(once(folder, write))}/mosaic.fits"
+    centers = np.random.default_rng(1).integers(32, 4064, (BATCH, 2))
+
+    def astropy(**options):
+        hdus = fits.open(url, use_fsspec=True, fsspec_kwargs=options)  # kept open
+        return lambda: [
+            np.stack([hdus[1].section[y - 32 : y + 32, x - 32 : x + 32] for y, x in centers])
+        ]
+
+    loader = DataLoader(sl.FitsCutoutDataset(url, 64, centers_yx=centers), BATCH)
+    one_request = 384 << 10 if tile else 1 << 20  # holds all the rows or tiles of a cutout
+    tuned = astropy(block_size=one_request, cache_type="readahead")
+    return Race(lambda: loader, {"astropy": astropy(), "astropy, tuned blocks": tuned})
+
+
+for name, tile in ("plain", None), ("Rice rows", (1, 4096)), ("Rice squares", (64, 64)):
+    declare = row("remote", f"64x64 cutouts at 20 ms, {name}", target=10, wall=True)
+    declare(functools.partial(cutouts, tile=tile))
+
+
+@row("remote", "64x64 stamps at 20 ms, a file each", wall=True)
+def stamps(folder):
+    root = served(once(folder, lambda folder: write_stamps(folder, 32)))
+    urls = [f"{root}/stamp_{k:05}.fits" for k in range(32)]
+    loader = DataLoader(sl.FitsDataset(urls, "SCI"), BATCH)
+
+    def astropy():
+        yield np.stack([fits.getdata(url, "SCI", use_fsspec=True) for url in urls])
+
+    return Race(lambda: loader, {"astropy": astropy})
+
+
+def chunked(folder, rows):
+    def write(folder):
+        values = np.random.default_rng(0).normal(1000, 12, (2048, 64, 64)).astype(np.int16)
+        with h5py.File(folder / "rows.h5", "w") as file:
+            file.create_dataset("x", data=values, chunks=(rows, 64, 64), compression="gzip")
+
+    return once(folder, write)
+
+
+def race_h5py(location, file, batches):
+    dataset, values = sl.Hdf5Dataset(location, {"x": "x"}, threads=1), h5py.File(file)["x"]
+    loader = DataLoader(dataset, batch_sampler=(batches := batches(dataset)))
+    return Race(
+        lambda: loader,
+        {"h5py": lambda: (np.stack([values[i] for i in batch]) for batch in batches)},
+    )
+
+
+@row("remote", "shuffled gzip HDF5 rows at 20 ms", wall=True)
+def remote_rows(folder):
+    import fsspec
+
+    url = f"{served(chunked(folder, 1))}/rows.h5"
+    file = fsspec.open(url, block_size=64 << 10, cache_type="readahead").open()
+    return race_h5py(url, file, lambda _: [np.random.default_rng(1).permutation(2048)[:BATCH]])
+
+
+@row("hdf5", "gzip chunks of 32 rows, neighbour sampler")
+def neighbours(folder):
+    path = chunked(folder, 32) / "rows.h5"
+    return race_h5py(path, path, lambda dataset: list(sl.NeighborBatchSampler(dataset, BATCH)))
+
+
+def onto_gpu(folder, step):
+    """The limit is ``step`` alone, so one minus ours over the limit is the share spent waiting."""
+    folder = once(folder.parent / "device", lambda folder: write_stamps(folder, 1024, size=224))
+    dataset = sl.FitsDataset(folder, "SCI", channel_axis=True)
+    ours = sl.DeviceLoader(DataLoader(dataset, BATCH), "cuda")
+    pinned, resident = DataLoader(dataset, BATCH, pin_memory=True), list(ours)
+    return Race(
+        lambda: (step(batch["image"]) for batch in ours),
+        {"pin_memory": lambda: (step(it["image"].to("cuda", non_blocking=True)) for it in pinned)},
+        limit=lambda: (step(batch["image"]) for batch in resident),
+    )
+
+
+@row("device", "224x224 stamps onto the GPU", cuda=True, wall=True, loading=False)
+def upload(folder):
+    return onto_gpu(folder, torch.clone)
+
+
+@row("device", "ResNet-18 steps on 224x224 stamps", cuda=True, wall=True, loading=False)
+def resnet(folder):
+    from torchvision.models import resnet18
+
+    model = resnet18().to("cuda")
+
+    def step(images):
+        model(images.expand(-1, 3, -1, -1)).sum().backward()
+        return images
+
+    return onto_gpu(folder, step)
