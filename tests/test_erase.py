@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_sciload as sl
-from torch_sciload.transforms import Erase, RandomErase, boxes, erase
+from torch_sciload.transforms import Erase, RandomErase, erase
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32),
@@ -19,7 +19,8 @@ DTYPES = [
 def path(request, monkeypatch):
     """Runs each test through the CPU kernel, and through the torch ops that a GPU would run."""
     if request.param == "torch":
-        monkeypatch.setattr(boxes, "on_host", lambda *_: False)
+        for module in sl.transforms.boxes, sl.transforms.regions:
+            monkeypatch.setattr(module, "on_host", lambda *_: False)
 
 
 def erased(length, anchor, shape, device, **options):

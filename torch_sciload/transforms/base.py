@@ -13,7 +13,6 @@ from ..core.errors import UsageError
 from ..core.samples import IN_SAMPLE_TRANSFORM, Sample, SampleTuple
 from .layout import Batch, sample_layout
 
-
 Keys = str | Sequence[Hashable] | None
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.ragged import RaggedBatch
 from ..core.errors import UsageError
 from .base import Keys, Part, Transform, for_part, named_keys
 from .boxes import box_mask, fill_boxes, fill_boxes_with_noise
 from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
-from .fills import as_tensor, fill_for
-from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes, to_device
+from .fills import fill_for
+from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes
+from .regions import boxes_of
 
 
 def erase(
@@ -61,18 +61,8 @@ def erase(
     if normalized and (normalized_anchor or normalized_shape):
         raise UsageError("normalized= sets normalized_anchor and normalized_shape. Give it alone.")
     chosen = _chosen_axes(sample_ndim(batch), layout, axes, axis_names)
-    extents = _regions("shape", shape, len(batch), len(chosen))
-    anchors = torch.zeros_like(extents)
-    if anchor is not None:
-        anchors = _regions("anchor", anchor, len(batch), len(chosen))
-    counts = [_region_counts(v, t) for v, t in ((anchor, anchors), (shape, extents))]
-    if anchor is not None and counts[0] != counts[1]:
-        raise UsageError(
-            f"anchor gives {counts[0]} regions but shape gives {counts[1]}. "
-            "Each region needs its own anchor and its own extent."
-        )
     fractions = normalized or normalized_anchor, normalized or normalized_shape
-    boxes = _boxes(anchors, extents, sizes(batch, chosen), fractions, centered_anchor)
+    boxes = boxes_of(anchor, shape, len(batch), sizes(batch, chosen), fractions, centered_anchor)
     return fill_boxes(batch, boxes, chosen, *fill_for(fill_value, batch, layout), inplace)
 
 
@@ -93,70 +83,6 @@ def _chosen_axes(
     if not chosen:
         raise UsageError("No axis is chosen for erasing. Give axes= or axis_names=.")
     return chosen
-
-
-def _is_nested(values: Any) -> bool:
-    """Whether ``values`` lists the regions of each sample, whose numbers may differ."""
-    if not isinstance(values, list | tuple):
-        return isinstance(values, RaggedBatch)
-    for item in values:
-        if isinstance(item, list | tuple):
-            return not item or isinstance(item[0], list | tuple) or getattr(item[0], "ndim", 0) > 0
-        return getattr(item, "ndim", 0) > 1
-    return False
-
-
-def _region_counts(values: Any, regions: Tensor) -> int | list[int]:
-    counts = [len(item) for item in values] if _is_nested(values) else []
-    return counts if len(set(counts)) > 1 else regions.shape[1]
-
-
-def _regions(name: str, values: Any, count: int, axes: int) -> Tensor:
-    """``(1 or N, regions, axes)``. Samples with fewer regions get empty ones."""
-    if _is_nested(values):
-        rows = [_regions(name, item, 1, axes)[0] for item in values]
-        wide = any(row.is_floating_point() and len(row) for row in rows)
-        rows = [row.to(torch.float32 if wide else torch.int64) for row in rows]
-        values = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    elif not isinstance(values, Tensor):
-        try:
-            values = as_tensor(values)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(f"{name} must be numbers, equally many a region: {error}") from None
-    if values.ndim < 3 and values.numel() % axes == 0:
-        if values.ndim < 2 or values.shape[1] == axes:
-            return values.reshape(1, values.numel() // axes, axes)
-    elif values.ndim == 3 and len(values) in (1, count) and values.shape[2] == axes:
-        return values
-    raise UsageError(
-        f"{name} has shape {tuple(values.shape)}. With {axes} axes chosen and {count} samples it "
-        f"must be flat with a multiple of {axes} numbers, (regions, {axes}) or "
-        f"({count}, regions, {axes})."
-    )
-
-
-def _boxes(
-    anchors: Tensor,
-    extents: Tensor,
-    grid: list[list[int]],
-    fractions: tuple[bool, bool],
-    centered: bool,
-) -> Tensor:
-    """``(1 or N, regions, 2, axes)`` int64 starts and stops, computed where the numbers are."""
-    device = extents.device if anchors.is_cpu else anchors.device
-    lengths = to_device(torch.tensor(grid, device="cpu"), device)[:, None]
-    whole = not (anchors.is_floating_point() or extents.is_floating_point() or any(fractions))
-    # float32 would move whole-numbered edges on a very long axis.
-    dtype = torch.float64 if whole and max(map(max, grid)) > 2**22 else torch.float32
-    start, extent = (to_device(t.detach(), device).to(dtype) for t in (anchors, extents))
-    # The clamps make infinities finite, and keep a compiler from fusing two roundings into one.
-    start = (start * lengths if fractions[0] else start).clamp(-(2.0**59), 2.0**59)
-    extent = (extent * lengths if fractions[1] else extent).clamp(-(2.0**61), 2.0**61)
-    if centered:
-        start = start - extent / 2
-    stop = start + extent
-    edges = torch.stack([start.expand_as(stop), stop], 2).nan_to_num(0).long()
-    return edges.clamp(min=0).minimum(lengths[:, None])
 
 
 class Erase(Transform):
