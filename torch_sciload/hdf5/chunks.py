@@ -187,4 +187,12 @@ class _Kept:
 
 
 _kept = _Kept()
-os.register_at_fork(after_in_child=_kept.__init__)  # type: ignore[misc]
+
+
+def forget() -> None:
+    """Drop the decoded chunks that this process keeps."""
+    global _kept
+    _kept = _Kept()
+
+
+os.register_at_fork(after_in_child=forget)

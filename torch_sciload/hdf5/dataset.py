@@ -62,9 +62,13 @@ class Hdf5Dataset(SampleDataset):
                 reader = Reader.of_rows(found, parsed, skip)
             else:
                 reader = Reader(Groups(found, np.ones(len(found))), parsed)
+        self._start(reader, list(self.fields), options)
+
+    def _start(self, reader: Reader, outputs: Sequence[str], options: Options) -> None:
+        """Finish ``__init__``. A subclass with a reader and a `_read` of its own calls just this."""
         self._reader, self.groups = reader, reader.groups
         self.skipped_files = self.groups.skipped
-        super().__init__(self.groups.files, list(self.fields), len(self.groups), **options)
+        super().__init__(self.groups.files, outputs, len(self.groups), **options)
 
     def _read(self, indices: Ints, batch: Batch) -> None:
         def read(found: Found) -> None:
@@ -96,19 +100,32 @@ class Hdf5Dataset(SampleDataset):
         return self._reader.index(rank, world_size, workers, self._skipped is not None)
 
     def write_sample_list(
-        self, path: PathLike, indices: ArrayLike | None = None, **options: Any
+        self,
+        path: PathLike,
+        indices: ArrayLike | None = None,
+        *,
+        form: str = "CONDUIT_HDF5_INCLUSION",
+        base_dir: PathLike | None = None,
     ) -> None:
-        """Write these samples, by default all, as an LBANN sample list. They must not be rows."""
+        """Write some samples, by default all, as an LBANN sample list. They must not be rows.
+
+        Args:
+            form: The list's first line.
+            base_dir: The folder that files are named from; by default the deepest that holds all.
+        """
         if self._reader.stacked:
             raise UsageError("A sample list names groups, not rows. Save the indices instead.")
-        sample_list.write_sample_list(path, self.groups, indices, **options)
+        sample_list.write_sample_list(path, self.groups, indices, form=form, base_dir=base_dir)
 
     @staticmethod
     def from_schemas(
-        files: Files, data_schema: PathLike, experiment_schema: PathLike, **options: Any
-    ) -> SampleDataset:
+        files: Files,
+        data_schema: PathLike,
+        experiment_schema: PathLike | None = None,
+        **options: Any,
+    ) -> "Hdf5Dataset":
         """The dataset that LBANN's two YAML schemas describe: an output for each pack or field."""
-        from .lbann.schemas import SchemaDataset
+        from .lbann.packed import SchemaDataset
 
         return SchemaDataset(files, data_schema, experiment_schema, **options)
 

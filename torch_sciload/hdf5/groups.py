@@ -29,6 +29,7 @@ class Groups:
     Without names, the samples are not groups, but rows or whole files.
 
     Attributes:
+        firsts: The number of each file's first sample.
         skipped: By path, why a file's samples could not be counted and are left out.
     """
 
@@ -39,22 +40,17 @@ class Groups:
         names: Iterable[str] | None = None,
         skipped: dict[str, str] | None = None,
     ) -> None:
-        self.skipped = skipped or {}
-        self._remaining: dict[int, list[str]] = {}
-        self.files, self.counts = files, np.asarray(counts, np.int64)
+        self.files, self.counts, self.skipped = files, np.asarray(counts, np.int64), skipped or {}
         self._ends = self.counts.cumsum()
         self.firsts = self._ends - self.counts
-        self._excluded: Sequence[Sequence[str]] | None = None
-        self._names = None
-        if names is not None:
-            self._names = encode("\0".join([*names, ""]))
-            self._starts = np.append(0, np.flatnonzero(np.frombuffer(self._names, "u1") == 0) + 1)
+        self._names: _Names | _Remaining | None = None if names is None else _Names(names)
+        self._chosen: Ints | None = None  # after `take`, each sample's number in `_names`
 
     @classmethod
     def excluding(cls, files: FileList, counts: Any, excluded: Sequence[Sequence[str]]) -> "Groups":
         """Each root's children, less those excluded. A file is listed when it is first needed."""
         groups = cls(files, counts)
-        groups._excluded = excluded
+        groups._names = _Remaining(cls(files, counts), excluded)
         return groups
 
     @classmethod
@@ -101,27 +97,17 @@ class Groups:
 
     def name(self, index: int) -> str:
         """The path of a sample's group; "" for the root."""
-        if self._excluded is not None:
-            file = int(self.file_of(index))
-            return self.names(file)[index - int(self.firsts[file])]
-        if self._names is None:
-            return ""
-        return decode(self._names[self._starts[index] : self._starts[index + 1] - 1])
+        return self.names_at(np.array([index]))[0]
 
     def names(self, file: int) -> list[str]:
         """The names of a file's samples."""
-        if self._excluded is None:
-            return self.names_at(np.arange(self.firsts[file], self._ends[file]))
-        if file not in self._remaining:
-            self._remaining[file] = _remaining(self, file)
-        return self._remaining[file]
+        return self.names_at(np.arange(self.firsts[file], self._ends[file]))
 
     def names_at(self, indices: Ints) -> list[str]:
         """The `name` of each sample."""
         if self._names is None:
-            return list(map(self.name, indices.tolist()))
-        cuts = map(slice, self._starts[indices].tolist(), self._starts[indices + 1].tolist())
-        return decode(b"".join(map(self._names.__getitem__, cuts))).split("\0")[:-1]
+            return [""] * len(indices)
+        return self._names.at(indices if self._chosen is None else self._chosen[indices])
 
     def origin(self, index: int) -> str:
         """A sample's file and name, for messages."""
@@ -136,7 +122,10 @@ class Groups:
         """Some of the samples, given in ascending order."""
         indices = np.asarray(indices, np.int64)
         counts = np.bincount(self.file_of(indices), minlength=len(self.files))
-        return Groups(self.files, counts, self.names_at(indices), self.skipped)
+        some = Groups(self.files, counts, skipped=self.skipped)
+        some._names = self._names
+        some._chosen = indices if self._chosen is None else self._chosen[indices]
+        return some
 
     def locality(self) -> tuple[Ints, Ints]:
         """Each sample's file, and its place there."""
@@ -144,18 +133,43 @@ class Groups:
         return files, np.arange(len(self)) - self.firsts[files]
 
 
-def _remaining(groups: Groups, file: int) -> list[str]:
-    assert groups._excluded is not None
-    children = root_children(groups.files, file)
-    excluded = {name.strip("/") for name in groups._excluded[file]}
-    names = [name for name in children if name not in excluded]
-    if unknown := excluded.difference(children):
-        problem = f"excludes {min(unknown)!r}, which is not at the file's root"
-    elif len(names) != groups.counts[file]:
-        problem = f"includes {groups.counts[file]} samples, but the file has {len(names)} others"
-    else:
-        return names
-    raise DataError(f"{groups.files[file]}: the sample list {problem}. Write the list again.")
+class _Names:
+    """Names in one buffer, which forked workers share."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._text = encode("\0".join([*names, ""]))
+        self._starts = np.append(0, np.flatnonzero(np.frombuffer(self._text, "u1") == 0) + 1)
+
+    def at(self, indices: Ints) -> list[str]:
+        cuts = map(slice, self._starts[indices].tolist(), self._starts[1:][indices].tolist())
+        return decode(b"".join(map(self._text.__getitem__, cuts))).split("\0")[:-1]
+
+
+class _Remaining:
+    """The names that an exclusion list leaves."""
+
+    def __init__(self, groups: Groups, excluded: Sequence[Sequence[str]]) -> None:
+        self._groups, self._excluded = groups, excluded
+        self._listed: dict[int, list[str]] = {}
+
+    def at(self, indices: Ints) -> list[str]:
+        files = self._groups.file_of(indices)
+        places = indices - self._groups.firsts[files]
+        pairs = zip(files.tolist(), places.tolist())
+        return [(self._listed.get(file) or self._list(file))[place] for file, place in pairs]
+
+    def _list(self, file: int) -> list[str]:
+        files, count = self._groups.files, self._groups.counts[file]
+        children = root_children(files, file)
+        excluded = {name.strip("/") for name in self._excluded[file]}
+        names = [name for name in children if name not in excluded]
+        if unknown := excluded.difference(children):
+            problem = f"excludes {min(unknown)!r}, which is not at the file's root"
+        elif len(names) != count:
+            problem = f"includes {count} samples, but the file has {len(names)} others"
+        else:
+            return self._listed.setdefault(file, names)
+        raise DataError(f"{files[file]}: the sample list {problem}. Write the list again.")
 
 
 def root_children(files: FileList, file: int) -> list[str]:
