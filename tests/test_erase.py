@@ -158,6 +158,7 @@ def test_fills_are_exact(device, dtype, fill, value):
         ({"fill_value": math.nan}, "not within"),
         ({"fill_value": [1, 2], "shape": [0, 0]}, "2 values, but a sample has 3 channels"),
         ({"fill_value": [1, 2, 3], "layout": "DHW", "axis_names": "HW"}, "no channel axis"),
+        ({"fill_value": "red"}, "Give numbers"),
         ({"fill_value": torch.zeros(3, 1)}, "For 2 samples"),
     ],
 )
@@ -165,6 +166,11 @@ def test_bad_arguments_are_named(options, message):
     data = torch.ones(2, 3, 4, 4, dtype=torch.uint8)
     with pytest.raises(sl.UsageError, match=message):
         erase(data, **{"anchor": [0, 0], "shape": [1, 1], **options})
+
+
+def test_a_fill_for_each_sample_is_not_mistaken_for_one_along_w():
+    with pytest.raises(sl.UsageError, match=r"with shape \(3, 1\)"):
+        erase(torch.ones(3, 3), [0], [2], fill_value=[5, 6, 7])
 
 
 def test_high_rank_needs_a_layout_only_if_the_result_depends_on_it():

@@ -168,6 +168,10 @@ def test_keys_are_never_guessed():
         T.Stretch(keys="i")(batch)
     with pytest.raises(sl.UsageError, match="keys="):
         T.RandomFlip()({"flux": torch.ones(2, 9), "position": torch.ones(2, 2)})
+    with pytest.raises(sl.UsageError, match="by name"):
+        T.RandomFlip(0.5)
+    padded = {"flux": torch.full((2, 9), 4.0), "flux_valid": torch.ones(2, 9, dtype=torch.bool)}
+    assert T.Stretch("sqrt")(padded)["flux"].eq(2).all()
     with pytest.raises(sl.UsageError, match="ndarray"):
         T.Stretch()(np.ones((2, 2)))
 
@@ -256,6 +260,13 @@ def test_spawned_workers_draw_anew_each_epoch(tmp_path):
     dataset = sl.FitsDataset(tmp_path, transform=T.RandomCrop(1, seed=0))
     loader = DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")
     assert len({batch["image"].item() for _ in range(2) for batch in loader}) == 2
+
+
+def test_function_transforms_of_torch_see_through():
+    data = images().nan_to_num()
+    slope = torch.func.grad(lambda x: T.erase(x, [0, 0], [2, 2]).sum())(data)
+    same(slope, T.erase(torch.ones_like(data), [0, 0], [2, 2]))
+    same(torch.vmap(T.stretch)(data), T.stretch(data))
 
 
 def test_repr_shows_what_was_set():

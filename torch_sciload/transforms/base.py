@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,8 @@ class Transform(nn.Module):
 
     def __init__(self, keys: Keys = None, layout: str | None = None) -> None:
         super().__init__()
+        if not isinstance(keys, Iterable | None):
+            raise UsageError(f"keys={keys!r} must list outputs. Give other options by name: p=0.5.")
         self.keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
         if self.keys is not None and not 0 < len(self.keys) == len(set(self.keys)):
             raise UsageError(f"keys={keys!r} must name at least one output, and each once.")
@@ -113,7 +115,7 @@ class Transform(nn.Module):
             return self.keys
         found = images(outputs, lone, 2) or images(outputs, lone, 1)
         if not self.moves_pixels:
-            found = [key for key in found if tv_mark(outputs[key]) != "Mask"]
+            found = [key for key in found if not _is_mask(outputs[key])]
             found = ["image"] if _rank(outputs.get("image"), lone) > 0 else found
         alike = self.moves_pixels and found and _rank(outputs[found[0]], lone) > 1
         if len(found) != 1 and not alike:
@@ -146,6 +148,10 @@ def _rank(value: Any, lone: bool) -> int:
     return value.ndim - (not lone) if isinstance(value, Tensor) else -2
 
 
+def _is_mask(value: Batch) -> bool:
+    return value.dtype == torch.bool or tv_mark(value) == "Mask"
+
+
 def tv_mark(value: Any) -> str | None:
     """The name of a value's torchvision ``tv_tensors`` type, if it has one."""
     if type(value) is not Tensor and (tv := sys.modules.get("torchvision.tv_tensors")):
@@ -171,7 +177,8 @@ def like(batch: Any, outputs: dict[Any, Any]) -> Any:
     if isinstance(batch, Mapping):
         return Sample(outputs) if isinstance(batch, Sample) else outputs
     kind = list if isinstance(batch, list) else SampleTuple if type(batch) is SampleTuple else tuple
-    return kind(outputs.values())
+    named = len(getattr(batch, "_fields", ())) == len(outputs)
+    return (batch._make if named else kind)(outputs.values())
 
 
 def images(outputs: dict[Any, Any], lone: bool, least: int) -> list[Any]:

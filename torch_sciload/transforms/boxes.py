@@ -19,7 +19,8 @@ def box_mask(batch: Tensor, boxes: Tensor, axes: list[int]) -> Tensor:
     Along each axis a byte says which of eight regions cover that position, so eight regions cost
     one AND a pixel.
     """
-    boxes, masks = to_device(boxes, batch.device), []
+    boxes = to_device(boxes, batch.device)
+    masks: list[Tensor] = []
     lengths = [batch.shape[axis + 1] for axis in axes]
     index = torch.arange(max(lengths), device=batch.device)
     for first in range(0, max(boxes.shape[1], 1), 8):

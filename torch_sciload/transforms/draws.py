@@ -7,6 +7,7 @@ Each call's numbers are a hash of the seed, of who is drawing and of how often i
 import hashlib
 import math
 import os
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -126,9 +127,18 @@ def shared_grid(parts: list[Part], names: str | None) -> tuple[str, NDArray[np.i
 def as_range(name: str, value: Any, low: float, high: float) -> tuple[Any, Any]:
     """A number or a ``(least, most)`` pair as a pair, within bounds."""
     pair = tuple(value) if np.ndim(value) else (value, value)
-    if len(pair) != 2 or not (low <= pair[0] <= pair[1] <= high and math.isfinite(sum(pair))):
-        raise UsageError(f"{name}={value!r} must be in increasing order, within {low} to {high}.")
+    finite = all(isinstance(number, Real) and math.isfinite(number) for number in pair)
+    if len(pair) != 2 or not (finite and low <= pair[0] <= pair[1] <= high):
+        order = ", in increasing order" * (np.ndim(value) > 0)
+        raise UsageError(f"{name}={value!r} must be within {low} to {high}{order}.")
     return pair
+
+
+def as_number(name: str, value: Any, low: float, high: float) -> Any:
+    """One number, within bounds."""
+    if np.ndim(value):
+        raise UsageError(f"{name}={value!r} must be one number.")
+    return as_range(name, value, low, high)[0]
 
 
 def between(bounds: tuple[float, float], uniform: Floats) -> Floats:

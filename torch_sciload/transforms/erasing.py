@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import UsageError
 from .base import Keys, Part, Transform, for_part, named_keys
 from .boxes import box_mask, fill_boxes, fill_boxes_with_noise
-from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
+from .draws import RandomTransform, Range, as_number, as_range, box_extents, shared_grid
 from .fills import fill_for
 from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes
 from .regions import boxes_of
@@ -75,6 +75,7 @@ def _chosen_axes(
     elif names is not None:
         raise UsageError("axes= and axis_names= both choose the axes. Give only one.")
     else:
+        axes = [axes] if isinstance(axes, int) else axes
         if layout:
             sample_layout(layout, ndim)
         chosen = [int(axis) % ndim for axis in axes if -ndim <= axis < ndim]
@@ -179,12 +180,13 @@ class RandomErase(RandomTransform):
         seed: int | None = None,
     ) -> None:
         super().__init__(named_keys(keys, fill_value), layout, seed)
-        self.p = as_range("p", [p, p], 0, 1)[0]
+        self.p = as_number("p", p, 0, 1)
         self.count = as_range("count", count, 0, math.inf)
         if any(number != int(number) for number in self.count):
             raise UsageError(f"count={count!r} must be whole numbers.")
         self.area = as_range("area", area, 0, 1)
         self.aspect = as_range("aspect", aspect, 1e-6, 1e6)
+        as_number("the deviation of noise", noise[1], 0, math.inf)
         self.fill_value, self.noise, self.mask_key = fill_value, noise, mask_key
         self.axis_names, self.inplace = axis_names, inplace
 

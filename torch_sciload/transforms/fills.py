@@ -86,7 +86,7 @@ def per_channel(
 ) -> tuple[Tensor, int | None]:
     """A number, ``(C,)``, ``(N, 1)`` or ``(N, C)`` as a 2-D table, and its axis of a sample.
 
-    The axis is None for a single column. The values of a 1-D sample count as its channels.
+    The axis is None for a single column.
     """
     table = values if values.ndim > 1 else values.reshape(1, -1)
     if table.ndim != 2 or len(table) not in (1, len(batch)):
@@ -97,12 +97,12 @@ def per_channel(
     count, ndim = table.shape[1], sample_ndim(batch)
     if count == 1:
         return table, None
-    if ndim > 1 and "C" not in sample_layout(layout, ndim):
+    if "C" not in sample_layout(layout, ndim):
         raise UsageError(
             f"{name} has {count} values, but the layout {sample_layout(layout, ndim)!r} has no "
             f"channel axis 'C'. Give one value, or one a sample with shape ({len(batch)}, 1)."
         )
-    (axis,) = find_axes("C", layout, ndim) if ndim > 1 else [0]
+    (axis,) = find_axes("C", layout, ndim)
     for (channels,) in sizes(batch, [axis]):
         if channels != count:
             raise UsageError(f"{name} has {count} values, but a sample has {channels} channels.")

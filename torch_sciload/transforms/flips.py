@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from .base import Keys, Part
-from .draws import RandomTransform, as_range
+from .draws import RandomTransform, as_number
 from .fills import as_rows
 from .layout import B, Batch, each, find_axes, sample_ndim, spatial_names, to_device
 from .windows import read_windows, steps_of
@@ -113,7 +113,7 @@ class RandomFlip(RandomTransform):
         seed: int | None = None,
     ) -> None:
         super().__init__(keys, layout, seed)
-        self.p, self.axis_names = as_range("p", [p, p], 0, 1)[0], axis_names
+        self.p, self.axis_names = as_number("p", p, 0, 1), axis_names
 
     def draw(self, parts: list[Part]) -> tuple[str, Tensor]:
         """The axes, and ``(N, axes)`` bools."""

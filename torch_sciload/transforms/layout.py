@@ -104,6 +104,8 @@ def on_host(*tensors: Tensor) -> bool:
     """Whether a compiled CPU kernel may stand in for torch ops: nothing is tracing them."""
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return False
+    if torch._C._are_functorch_transforms_active():
+        return False
     recording = torch.is_grad_enabled()
     return all(
         type(t) is Tensor

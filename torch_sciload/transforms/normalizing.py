@@ -13,7 +13,7 @@ from ..core.errors import UsageError
 from ..core.jit import kernel
 from .base import Keys, Part, Transform, named_keys
 from .fills import as_tensor, per_channel, spread
-from .layout import B, Batch, array, each, launch, on_host, working_dtype
+from .layout import B, Batch, array, each, launch, on_host, sample_ndim, working_dtype
 from .statistics import METHODS, sample_statistics
 
 
@@ -22,7 +22,7 @@ def normalize(batch: B, mean: Any, std: Any, *, layout: str | None = None) -> B:
 
     Args:
         batch: ``(N, ...)`` or a RaggedBatch. NaN stays NaN.
-        mean: A number, ``(C,)``, ``(N, 1)`` or ``(N, C)``.
+        mean: A number, ``(C,)``, ``(N, 1)`` or ``(N, C)``. Each value of a 1-D sample is a channel.
         std: The same. Where it is 0 the values are only centred.
         layout: A letter for each axis of one sample: W, HW or CHW by default.
 
@@ -31,6 +31,7 @@ def normalize(batch: B, mean: Any, std: Any, *, layout: str | None = None) -> B:
         tensor([[-1.,  0.,  1.]])
     """
     dtype = working_dtype(batch.dtype)
+    layout = "C" if sample_ndim(batch) == 1 else layout
     means, first = per_channel("mean", as_tensor(mean).to(dtype), batch, layout)
     stds, second = per_channel("std", as_tensor(std).to(dtype), batch, layout)
     axis = second if first is None else first
@@ -109,7 +110,9 @@ class Normalize(Transform):
             mean, std = mean.mean, mean.std
         super().__init__(keys, layout)
         if (mean is None) != (std is None):
-            raise UsageError("Give both mean= and std=, or the result of dataset.stats().")
+            raise UsageError(
+                "Give both mean= and std=, or the result of dataset.stats(), or method=."
+            )
         if mean is not None and (method or per_channel):
             raise UsageError("method= and per_channel= measure each sample. Drop mean= and std=.")
         if method not in (None, *METHODS):

@@ -115,8 +115,8 @@ def _moments_on_host(first: int, last: int, rows: Any, out: Any) -> None:
         for i in range(len(row)):
             step = np.float64(row[i]) - origin
             finite = abs(step) < np.inf
-            step = step if finite else 0.0
-            count += finite
+            step = step if finite else np.float64(0)
+            count += 1 if finite else 0
             total, squares = _add(total, step), _add(squares, step * step)
         mean = total / max(count, 1)
         out[0, n], out[1, n] = origin + mean, np.sqrt(max(squares / max(count, 1) - mean**2, 0))

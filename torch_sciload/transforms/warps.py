@@ -12,7 +12,7 @@ from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
 from .base import Keys, Part, for_part
 from .crops import Size, as_size
-from .draws import RandomTransform, Range, as_range, between, shared_grid
+from .draws import RandomTransform, Range, as_number, as_range, between, shared_grid
 from .fills import as_rows, choose, fill_for, spread
 from .interpolation import Mode, around_blanks, in_floats, interpolates, mode_for
 from .layout import (
@@ -248,10 +248,10 @@ class RandomAffine(RandomTransform):
         self.degrees = as_range("degrees", _both_ways(degrees), -math.inf, math.inf)
         self.shear = as_range("shear", _both_ways(shear), -89, 89)
         self.translate = [
-            as_range("translate", t, 0, 1)[0] for t in np.broadcast_to(translate, 2).tolist()
+            as_number("translate", t, 0, 1) for t in np.broadcast_to(translate, 2).tolist()
         ]
         self.scale = as_range("scale", scale, 1e-6, 1e6)
-        self.p, self.mode, self.fill_value = as_range("p", [p, p], 0, 1)[0], mode, fill_value
+        self.p, self.mode, self.fill_value = as_number("p", p, 0, 1), mode, fill_value
 
     def draw(self, parts: list[Part]) -> Tensor:
         """``(N, 2, 3)`` matrices."""
