@@ -110,7 +110,9 @@ class Config:
             found[side] = [group.get("pieces", []) for group in schema.get(side, [])]
         for piece in "image", "scalar", "input":
             found[f"{piece}_prefix"] = schema.get(f"{piece}_prefix") or "/"
-            found[f"{piece}s"] = schema.get(f"jag_{piece}_keys") or ([] if piece == "image" else None)
+            found[f"{piece}s"] = schema.get(f"jag_{piece}_keys") or (
+                [] if piece == "image" else None
+            )
         for piece in "scalar", "input":
             found[f"{piece}_filters"] = schema.get(f"jag_{piece}_filters", [])
             found[f"{piece}_prefix_filters"] = [

@@ -149,7 +149,7 @@ class _Parser:
             message.where = where
             return message
         try:
-            if kind is str or (kind is None and token[:1] in "'\""):
+            if kind is str or (kind is None and token.startswith(("'", '"'))):
                 return tokens.ConsumeString()
             if kind is float:
                 return tokens.ConsumeFloat()
@@ -157,8 +157,8 @@ class _Parser:
                 return tokens.ConsumeBool()
             if kind is int and not token.startswith("-"):
                 return tokens.ConsumeInteger()
-            if kind is None:
-                return tokens.ConsumeIdentifierOrNumber()
+            if kind is None and token.lstrip("+-.")[:1].isalnum():
+                return tokens.NextToken()
             if kind is PIECES and token in (*PIECES[1:], "1", "2", "3"):
                 tokens.NextToken()
                 return PIECES[int(token)] if token.isdigit() else token

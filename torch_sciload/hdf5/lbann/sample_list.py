@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.dataset import check_choice, checked_indices
 from ...core.errors import DataError, UsageError
 from ...core.files import FileList, PathLike, is_url
-from ..groups import Groups
+from ..groups import Groups, root_children
 
 MOST_LINE_BYTES = 1 << 28
 MOST_TEXT_BYTES = 1 << 33  # a list of all 100 million JAG samples has under 2 GiB
@@ -128,6 +129,7 @@ class _Parser:
             )
         totals = self.counts(self.header("its counts").split(), form.counts)
         totals_line, base = self.number, os.fsdecode(self.header("its base directory"))
+        base_line = self.number
         if form.label_line:
             self.header("the name of a label file")
         paths, counts, texts, samples = [], [], [], 0
@@ -147,6 +149,7 @@ class _Parser:
             )
         if not samples:
             raise self.fail("the list includes no samples. Give one that does.")
+        self.number = base_line
         base = self.locate(base if base_dir is None else os.fsdecode(base_dir), paths[0], base_dir)
         files = FileList([f"{base}/{path}" for path in paths], storage_options=options)
         listed = (text.split(" ") if text else [] for text in texts)
@@ -196,12 +199,18 @@ class _Parser:
     def locate(self, base: str, first: str, given: PathLike | None) -> str:
         if is_url(base):
             if given is None:  # a list from elsewhere must not decide which servers we contact
-                raise DataError(f"{self.path}: the base directory is a URL. Pass it as base_dir.")
+                raise self.fail("the base directory is a URL. Pass it as base_dir.")
             return base.rstrip("/")
         here = os.path.abspath(os.path.expanduser(base))
+        if given is not None:
+            return here.rstrip("/")
         beside = os.path.normpath(os.path.join(os.path.dirname(self.path), base))
-        found = (folder for folder in (here, beside) if os.path.exists(f"{folder}/{first}"))
-        return (next(found, here) if given is None else here).rstrip("/")
+        for folder in here, beside:
+            if os.path.exists(f"{folder}/{first}"):
+                return folder.rstrip("/")
+        for folder in filter(os.path.isdir, (beside, here)):
+            return folder.rstrip("/")
+        raise self.fail(f"there is no directory {base[:200]!r}. Give the files' place as base_dir.")
 
 
 def _shown(text: bytes) -> str:
@@ -210,7 +219,8 @@ def _shown(text: bytes) -> str:
 
 def write_sample_list(
     path: PathLike,
-    samples: Sequence[tuple[str, Sequence[str], Sequence[str]]],
+    groups: Groups,
+    indices: Any = None,
     *,
     form: str = "CONDUIT_HDF5_INCLUSION",
     base_dir: PathLike | None = None,
@@ -218,32 +228,45 @@ def write_sample_list(
     """Write a list that LBANN reads too. It is gzipped if ``path`` ends in ``.gz``.
 
     Args:
-        samples: For each line, a file, the names that it gives, and its other samples' names.
+        indices: The samples to list, by default all. Each is listed once, in the dataset's order.
         form: One of `FORMS`.
         base_dir: The folder that the files are named from; by default the deepest that holds all.
     """
-    if (layout := FORMS.get(form := form.upper())) is None:
-        raise UsageError(f"form is {form!r}. Choose from {', '.join(FORMS)}.")
-    if not samples or any(is_url(os.fspath(file)) for file, _, _ in samples):
+    check_choice("form", form := form.upper(), list(FORMS))
+    layout, path = FORMS[form], os.path.expanduser(path)
+    if os.path.isfile(path) and os.path.getsize(path) and not is_sample_list(path):
+        raise UsageError(f"{path} exists and is not a sample list. Choose another name.")
+    chosen = np.arange(len(groups))
+    if indices is not None:
+        chosen = np.unique(checked_indices(indices, len(groups)))
+    files, starts = np.unique(groups.file_of(chosen), return_index=True)
+    paths = [groups.files.location(file) for file in files]
+    if not paths or any(map(is_url, paths)):
         raise UsageError(f"{path}: a sample list names local files. Give at least one, and no URL.")
-    files = [os.path.abspath(file) for file, _, _ in samples]
-    folders = map(os.path.dirname, files)
-    base = os.path.commonpath(folders) if base_dir is None else os.path.abspath(base_dir)
-    numbers = len(layout.counts) - 1
-    totals = [sum(len(sample[k]) for sample in samples) for k in (1, 2)]
-    lines = [form, " ".join(map(str, [*totals[:numbers], len(samples)])), base]
-    lines += ["labels.txt"] * layout.label_line  # a line that the HDF5 readers skip
-    for file, (_, included, excluded) in zip(files, samples):
-        if not numbers and list(included) != ["."]:
-            raise UsageError(f"{form} makes each file one sample. Choose another form.")
+    base = os.path.commonpath(list(map(os.path.dirname, paths)))
+    base = base if base_dir is None else os.path.abspath(os.path.expanduser(base_dir))
+    numbers, totals, lines = len(layout.counts) - 1, np.zeros(2, np.int64), []
+    for file, location, places in zip(files.tolist(), paths, np.split(chosen, starts[1:])):
+        names = groups.names(file)
+        included = [names[place] or "." for place in (places - groups.firsts[file]).tolist()]
+        children = root_children(groups.files, file) if numbers == 2 else []
+        at_root = len(set(included).intersection(children)) == len(included)
+        excluded = sorted(set(children).difference(included)) if at_root else []
+        if names.count("") > 1:
+            raise UsageError(f"{location}: a sample list names groups, not rows. Save the indices.")
+        if (layout.excludes and not at_root) or (not numbers and included != ["."]):
+            raise UsageError(f"{location}: {form} cannot name these samples. Leave form out.")
         names = excluded if layout.excludes else included if numbers else []
-        relative, counts = os.path.relpath(file, base), [len(included), len(excluded)][:numbers]
+        relative, counts = os.path.relpath(location, base), [len(included), len(excluded)]
         if odd := next(filter(_UNWRITABLE.search, [relative, *names]), None):
-            raise UsageError(f"{file}: a sample list cannot hold the name {odd!r}. Rename it.")
-        lines.append(" ".join([relative, *map(str, counts), *names]))
-    data = os.fsencode("\n".join([*lines, ""]))
+            raise UsageError(f"{location}: a sample list cannot hold the name {odd!r}. Rename it.")
+        lines.append(" ".join([relative, *map(str, counts[:numbers]), *names]))
+        totals += counts
+    head = [form, " ".join(map(str, [*totals[:numbers], len(paths)])), base]
+    head += ["labels.txt"] * layout.label_line  # a line that the HDF5 readers skip
+    data = os.fsencode("\n".join([*head, *lines, ""]))
     try:
         with open(path, "wb") as out:
-            out.write(gzip.compress(data) if os.fspath(path).endswith(".gz") else data)
+            out.write(gzip.compress(data) if path.endswith(".gz") else data)
     except OSError as error:
         raise DataError(f"{path}: cannot write the list: {error.strerror}. Check it.") from None

@@ -1,0 +1,226 @@
+"""From a JAG sample's stored fields to its outputs: read, reordered and normalized in one pass."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..core import buffers, threads
+from ..core.batch import Batch
+from ..core.errors import DataError, UsageError
+from ..core.jit import address_of, array_at, kernel
+from ..core.source import address
+from ..core.syscalls import Ints, read_at
+from .groups import Groups
+from .jag_keys import Key
+from .jag_schema import PIECES, JagSchema
+from .lbann.text import to_number
+from .reader import Found
+
+Floats = NDArray[np.float32]
+
+
+class Filler:
+    """Puts samples into a batch. The fields that it needs are `paths`, in that order.
+
+    Args:
+        dtypes: The dtype that each output will finally have.
+    """
+
+    def __init__(
+        self,
+        groups: Groups,
+        keys: Mapping[str, Sequence[Key]],
+        schema: JagSchema,
+        dtypes: Mapping[str, torch.dtype],
+    ) -> None:
+        self.groups, self.schema, self.views = groups, schema, len(keys["images"])
+        self.paths = [path for piece in PIECES for key in keys[piece] for path in key.paths]
+        shapes = (shape for piece in PIECES[1:] for key in keys[piece] for shape in key.shapes)
+        self._sizes = [math.prod(shape) for shape in shapes]
+        self._scale, self._bias = (
+            np.append(terms["scalars"], terms["inputs"]) for terms in (schema.scale, schema.bias)
+        )
+        split = schema.sizes["scalars"]
+        self._columns = {"scalars": slice(0, split), "inputs": slice(split, len(self._scale))}
+        self._outputs = {}
+        for name, dtype in dtypes.items():
+            wide = dtype.itemsize > 4 or not dtype.is_floating_point
+            shape = schema.shapes.get(name, (schema.sizes[name],))
+            self._outputs[name] = shape, np.dtype("f8" if wide else "f4"), schema.places(name)
+        self._image_size = math.prod(schema.image_shape)
+        repeats = self._image_size // schema.image_shape[0] if schema.channels_last else 1
+        self._image_terms = [
+            np.tile(terms["images"].astype(np.float32), repeats if self.views else 1)
+            for terms in (schema.scale, schema.bias)
+        ]
+
+    def fill(self, batch: Batch, found: Found) -> None:
+        """Write every output of the samples in ``found``."""
+        numbers = numbers_of(found, self.groups, self.paths, self._sizes, self.views)
+        for name, (shape, dtype, places) in self._outputs.items():
+            if (block := batch.block(name, shape, dtype)) is None:
+                raise UsageError(f"{batch.size:,} samples are too many. Use smaller batches.")
+            flat = block.reshape(batch.size, -1)
+            for piece, place in places:
+                if piece == "images":
+                    self._images(found, flat[:, place])
+                    continue
+                at = self._columns[piece]
+                values, lost = scaled(numbers[:, at], self._scale[at], self._bias[at], dtype)
+                if lost:
+                    field = np.searchsorted(np.cumsum(self._sizes), at.start + lost[1], "right")
+                    raise self._too_large(found, lost[0], self.views + int(field), dtype)
+                flat[found.positions, place] = values
+
+    def _images(self, found: Found, out: NDArray[Any]) -> None:
+        size, shape, kinds = self._image_size, self.schema.image_shape, found.kinds[: self.views]
+        for view, kind in enumerate(kinds):
+            if kind.shape == shape != (*shape[1:], shape[0]) and shape[0] > 1:
+                raise DataError(
+                    f"{_where(found, self.groups, 0, self.paths[view])} is stored as {shape}, but "
+                    "a JAG image has its channel last. Read it with Hdf5Dataset."
+                )
+        stored = {(kind.storage, kind.dtype, math.prod(kind.shape + kind.inner)) for kind in kinds}
+        starts = address(out) + out.strides[0] * found.positions[:, None]
+        targets = starts + 4 * size * np.arange(self.views)
+        if out.dtype == np.float32 and stored == {("plain", "<f4", size)}:
+            self._arrange(found, found.handles, found.offsets(range(self.views)), targets)
+            return
+        for view in range(self.views):
+            values = _values(found, self.groups, view, self.paths[view], size)
+            if values.dtype != np.float32:
+                values = self._wide_image(found, view, values, out.dtype)
+            else:
+                sources = address(values) + values.strides[0] * np.arange(len(values))[:, None]
+                if out.dtype == np.float32:
+                    self._arrange(found, None, sources, targets[:, [view]])
+                    continue
+                done = buffers.empty(values.shape, np.float32, scratch=True)
+                self._arrange(found, None, sources, sources - address(values) + address(done))
+                values = done
+            out[found.positions, view * size : (view + 1) * size] = values
+
+    def _arrange(self, found: Found, handles: Ints | None, sources: Ints, targets: Ints) -> None:
+        """Run the kernel on the threads. Without handles, the sources are addresses in memory."""
+        size, (scale, bias) = self._image_size, self._image_terms
+
+        def work(rows: slice) -> None:
+            files = np.empty(0, np.int64) if handles is None else handles[rows]
+            scratch = buffers.empty((size,), np.float32, scratch=True)
+            failed = _arrange_images(files, sources[rows], targets[rows], scratch, scale, bias)
+            if failed >= 0:
+                row, view = divmod(failed, sources.shape[1])
+                raise found.failure(rows.start + row, int(sources[rows][row, view]) + 4 * size)
+
+        pieces = threads.split(len(sources), 8 * size * sources.size, found.threads)
+        threads.run(work, pieces, found.threads)
+
+    def _wide_image(self, found: Found, view: int, values: NDArray[Any], dtype: Any) -> Any:
+        """An image that is not stored as float32 is normalized in float64."""
+        schema, count = self.schema, len(values)
+        pixels = values.reshape(count, -1, schema.image_shape[0])
+        pixels, lost = scaled(pixels, schema.scale["images"], schema.bias["images"], dtype)
+        if lost:
+            raise self._too_large(found, lost[0], view, dtype)
+        return (pixels if schema.channels_last else pixels.swapaxes(1, 2)).reshape(count, -1)
+
+    def _too_large(self, found: Found, row: int, field: int, dtype: Any) -> DataError:
+        return DataError(
+            f"{_where(found, self.groups, row, self.paths[field])} is too large for {dtype}. "
+            "Normalize it, or pass dtype=torch.float64."
+        )
+
+
+def scaled(
+    values: NDArray[Any], scale: NDArray[Any], bias: NDArray[Any], dtype: Any
+) -> tuple[NDArray[Any], list[int]]:
+    """``values * scale + bias``, worked in float64, and the first place that became infinite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = (values * scale + bias).astype(dtype, copy=False)
+    if not (infinite := np.isinf(result)).any():
+        return result, []
+    return result, np.argwhere(infinite > np.isinf(values))[:1].ravel().tolist()
+
+
+def numbers_of(
+    found: Found, groups: Groups, paths: Sequence[str], sizes: Sequence[int], first: int
+) -> NDArray[np.float64]:
+    """``(samples, sum(sizes))`` values of the fields from ``first`` on, each of its own size."""
+    kinds, fields = found.kinds[first:], range(first, len(paths))
+    if not fields:
+        return np.empty((len(found.positions), 0))
+    fits = (
+        k.dtype[1] in "fiub" and math.prod(k.shape + k.inner) == n for k, n in zip(kinds, sizes)
+    )
+    if all(fits) and (numbers := found.numbers(fields)) is not None:
+        return numbers
+    columns = [_values(found, groups, k, paths[k], size) for k, size in zip(fields, sizes)]
+    return np.concatenate(columns, 1, dtype=np.float64)
+
+
+def _values(found: Found, groups: Groups, field: int, path: str, size: int) -> NDArray[Any]:
+    """A field as ``(samples, size)`` real numbers, however it is stored."""
+    column = found.column(field)
+    rows = []
+    for row, value in enumerate(column if isinstance(column, list) else column[:1]):
+        if isinstance(value, str) and (number := to_number(value)) is not None:
+            value = np.array(number)
+        if isinstance(value, str):
+            problem = f"holds the text {value[:80]!r}, which is not a number. Correct it"
+        elif value.dtype.kind not in "fiub":
+            problem = f"holds values of type {value.dtype}, which are not real numbers. Correct it"
+        elif value.size != size:
+            remedy = "Check image_shape if it is an image"
+            problem = f"has {value.size:,} values, but {size:,} are expected. {remedy}"
+        else:
+            rows.append(value.ravel())
+            continue
+        raise DataError(f"{_where(found, groups, row, path)} {problem}, or leave the key out.")
+    stacked = np.stack(rows) if isinstance(column, list) else column.reshape(-1, size)
+    return np.ascontiguousarray(stacked)
+
+
+def _where(found: Found, groups: Groups, row: int, path: str) -> str:
+    return f"{groups.origin(int(found.indices[row]))}: {path!r}"
+
+
+@kernel
+def _arrange_images(
+    handles: Ints, sources: Ints, targets: Ints, scratch: Floats, scale: Floats, bias: Floats
+) -> int:
+    """Read and arrange ``(samples, views)`` images. Returns the first that failed, or -1."""
+    size = len(scratch)
+    for row in range(sources.shape[0]):
+        for view in range(sources.shape[1]):
+            start = sources[row, view]
+            if len(handles):
+                if not read_at(handles[row], address_of(scratch), 4 * size, start):
+                    return int(row * sources.shape[1] + view)
+                start = address_of(scratch)
+            out = array_at(targets[row, view], size, np.float32)
+            _arrange(array_at(start, size, np.float32), out, scale, bias)
+    return -1
+
+
+@kernel
+def _arrange(image: Floats, out: Floats, scale: Floats, bias: Floats) -> None:
+    """Split interleaved channels into planes. With a scale for every value, nothing moves."""
+    channels = len(scale)
+    pixels = len(image) // channels
+    if pixels == 1:
+        for i in range(channels):
+            out[i] = image[i] * scale[i] + bias[i]
+        return
+    for channel in range(channels):
+        plane, values = out[channel * pixels :], image[channel:]
+        times, plus = scale[channel], bias[channel]
+        if channels == 4:  # a constant stride lets the compiler use vectors
+            for i in range(pixels):
+                plane[i] = values[4 * i] * times + plus
+        else:
+            for i in range(pixels):
+                plane[i] = values[np.uint64(channels * i)] * times + plus
