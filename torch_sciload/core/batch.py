@@ -78,6 +78,15 @@ class Batch:
         for position, value in zip(range(self.size) if positions is None else positions, values):
             self.put(name, int(position), value)
 
+    def adopt(self, name: str, values: NDArray[Any]) -> None:
+        """Take a native, C-contiguous array that nothing else holds as a whole output."""
+        self._blocks[name] = values
+
+    def discard(self, name: str) -> None:
+        """Forget all that an output holds, and its shape."""
+        self._blocks.pop(name, None)
+        self._loose.pop(name, None)
+
     def fail(self, positions: Iterable[int], error: DataError) -> None:
         """Give up on some samples. This raises ``error`` unless bad samples are being skipped."""
         if not self._skip:

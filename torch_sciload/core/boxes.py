@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from . import buffers, mapped, threads
-from .jit import address_of, copy_bytes, kernel
-from .source import Source
+from .jit import copy_bytes, kernel
+from .source import Source, address
 from .syscalls import CACHE_BYTES, Bytes, Ints
 
 _GROUP_BYTES = 2 * CACHE_BYTES
@@ -50,8 +50,14 @@ def read_plain(
     width: int = 1,
     flip: int = 0,
     thread_count: int = 1,
+    growth: int = 1,
+    finish: Callable[[Ints, Ints], object] | None = None,
 ) -> None:
-    """Read boxes of the C-ordered array at ``offset``, swapping as `Source.read_runs` does."""
+    """Read boxes of the C-ordered array at ``offset``, swapping as `Source.read_runs` does.
+
+    ``finish(addresses, sizes)`` converts runs of bytes where they were read. It has room to make
+    each ``growth`` times as long.
+    """
     source.require(offset, math.prod(shape) * itemsize)
     box_bytes, count = math.prod(boxes.shape) * itemsize, len(boxes.starts)
     if not box_bytes:
@@ -71,13 +77,15 @@ def read_plain(
     def read(runs: Ints) -> None:
         if runs_a_box == 1 or not mapped.read_runs(source, runs, run_bytes, width, flip):
             source.read_runs(runs[0], runs[1], runs[2], width, flip)
+        if finish is not None:
+            finish(runs[2], runs[1])
 
     step = max(1, _MOST_RUNS // runs_a_box)
     for first in range(0, count, step):
         some = boxes.part(slice(first, first + step))
         runs = buffers.empty((3, len(some.starts) * runs_a_box), np.int64, scratch=True)
         found = _list_runs(
-            some.starts, some.addresses, sizes, itemsize, offset, run_axis, longest, runs
+            some.starts, some.addresses, sizes, itemsize, growth, offset, run_axis, longest, runs
         )
         sharing = thread_count if source.handle >= 0 else 1
         pieces = threads.split(found, len(some.starts) * box_bytes, sharing)
@@ -90,6 +98,7 @@ def _list_runs(
     addresses: Ints,
     sizes: Ints,
     itemsize: int,
+    growth: int,
     offset: int,
     run_axis: int,
     longest: int,
@@ -118,10 +127,10 @@ def _list_runs(
                 stride *= sizes[0, axis]
             for row in range(max(0, -top), min(rows, height - top) if inside else 0):
                 at = offset + ((place * height + top + row) * length + low) * unit
-                to = addresses[box] + ((plane * rows + row) * extent + low - left) * unit
+                to = addresses[box] + ((plane * rows + row) * extent + low - left) * unit * growth
                 done, size = 0, (high - low) * unit
                 while done < size:
-                    runs[0, found], runs[2, found] = at + done, to + done
+                    runs[0, found], runs[2, found] = at + done, to + done * growth
                     runs[1, found] = min(longest, size - done)
                     found, done = found + 1, done + longest
     return found
@@ -132,7 +141,7 @@ def read_blocks(
     block_shape: Sequence[int],
     itemsize: int,
     boxes: Boxes,
-    decode: Callable[[Ints, Ints, Bytes], object],
+    decode: Callable[[Ints, Ints, Bytes], Ints | None],
     *,
     padded: bool,
     thread_count: int = 1,
@@ -144,7 +153,8 @@ def read_blocks(
         decode: ``decode(numbers, needed, out)`` puts the final values of block ``numbers[k]`` in
             ``out[k]``, which has a whole block's bytes. It may stop after the first ``needed[k]``
             values. Blocks are numbered in C order. It is called on the threads, with ascending
-            numbers, for a cache-sized group at a time.
+            numbers, for a cache-sized group at a time. It may instead return the address of each
+            block's values, which it keeps alive.
         padded: Whether blocks at an edge are stored at full size, rather than cut to the array.
         announce: Called first with the numbers of all blocks needed.
     """
@@ -170,9 +180,11 @@ def read_blocks(
     def read(first: int) -> None:
         last = min(first + step, count)
         out = buffers.empty((step, block_bytes), np.uint8, scratch=True)[: last - first]
-        decode(numbers[first:last], needed[first:last], out)
+        decoded = decode(numbers[first:last], needed[first:last], out)
+        if decoded is None:
+            decoded = np.arange(start := address(out), start + out.nbytes, block_bytes)
         _scatter(
-            out, numbers[first:last], firsts[first : last + 1], order, pairs[1], boxes.starts,
+            decoded, numbers[first:last], firsts[first : last + 1], order, pairs[1], boxes.starts,
             boxes.addresses, grid.copy(), itemsize, padded,
         )  # fmt: skip
 
@@ -224,7 +236,7 @@ def _list_blocks(numbers: Ints, needed: Ints, order: Ints, blocks: Ints) -> int:
 
 @kernel
 def _scatter(
-    decoded: Bytes,
+    decoded: Ints,
     numbers: Ints,
     firsts: Ints,
     order: Ints,
@@ -240,7 +252,7 @@ def _scatter(
     for k in range(len(numbers)):
         for place in range(firsts[k], firsts[k + 1]):
             box, rest = box_of[order[place]], numbers[k]
-            source, target = address_of(decoded) + k * decoded.shape[1], addresses[box]
+            source, target = decoded[k], addresses[box]
             source_step = target_step = run = itemsize
             outer, runs = ndim, 1  # axes before `outer` are walked; the rest make one run
             for axis in range(ndim - 1, -1, -1):

@@ -14,7 +14,7 @@ from .batch import Batch, Column, take
 from .cache import SampleCache
 from .errors import DataError, UsageError
 from .files import FileList
-from .samples import Samples, mark
+from .samples import IN_SAMPLE_TRANSFORM, Samples, mark
 from .shared import SharedMemory
 from .syscalls import Ints
 from .threads import default_threads
@@ -122,7 +122,13 @@ class SampleDataset(Dataset[Any]):
         return samples if self.transform is None else list(map(self._transformed, samples))
 
     def _transformed(self, sample: Any) -> Any:
-        return sample if self.transform is None else mark(self.transform(sample), sample.origin)
+        if self.transform is None:
+            return sample
+        token = IN_SAMPLE_TRANSFORM.set(True)
+        try:
+            return mark(self.transform(sample), sample.origin)
+        finally:
+            IN_SAMPLE_TRANSFORM.reset(token)
 
     def _one_at_a_time(self, indices: Sequence[int]) -> list[Any]:
         """Honour a subclass's ``__getitem__``, which may number the samples in its own way."""

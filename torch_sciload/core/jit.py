@@ -128,3 +128,24 @@ def prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [at, flag(0), flag(2), flag(1)])
 
     return types.void(types.int64), emit
+
+
+def constant(function: Callable[[str], int]) -> Any:
+    """Let kernels call ``function`` on a string literal. It runs once, as they are compiled."""
+
+    def typer(_: Any, text: Any) -> Any:
+        value = ir.IntType(64)(function(text.literal_value))
+        return types.int64(text), lambda *_: value
+
+    return intrinsic(prefer_literal=True)(typer)
+
+
+@intrinsic(prefer_literal=True)
+def stack_space(_: Any, size: Any) -> Any:
+    """The address of a constant number of bytes that last until the calling kernel returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = cgutils.alloca_once(builder, ir.IntType(64), -(-size.literal_value // 8))
+        return builder.ptrtoint(words, ir.IntType(64))
+
+    return types.int64(size), emit

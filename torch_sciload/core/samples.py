@@ -2,9 +2,14 @@
 
 from collections import UserList
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
+
+# True while a dataset's ``transform`` runs, where a bare tensor is one sample and not a batch.
+IN_SAMPLE_TRANSFORM = ContextVar("in_sample_transform", default=False)
 
 
 class Sample(dict[str, Any]):
@@ -17,6 +22,13 @@ class SampleTuple(tuple[Any, ...]):
     """A tuple that a transform or a subclass made of a sample."""
 
     origin = ""
+
+
+# torchvision's v2 transforms leave alone a container that is not registered.
+register_pytree_node(
+    Sample, lambda it: (list(it.values()), list(it)), lambda values, keys: Sample(zip(keys, values))
+)
+register_pytree_node(SampleTuple, lambda it: (list(it), None), lambda it, _: SampleTuple(it))
 
 
 def mark(value: Any, origin: str) -> Any:

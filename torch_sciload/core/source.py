@@ -1,6 +1,5 @@
 """An open file, as bytes at offsets. Sources live for one batch, so no handle outlasts a read."""
 
-import ctypes
 import io
 import itertools
 import os
@@ -55,10 +54,10 @@ class Source:
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         """Announce reads to come, so that a slow source can make them all at once."""
 
-    def require(self, offset: int, size: int) -> None:
+    def require(self, offset: int, size: int, where: str = "") -> None:
         """Raise unless the file has ``size`` bytes from ``offset``. Call it before allocating."""
         if offset < 0 or size < 0 or offset + size > self.size:
-            raise self.failure(offset + size)
+            raise self._truncated(offset + size, where or self.name)
 
     def failure(self, end: int) -> BaseException:
         """Why a read that was to stop at byte ``end`` failed."""
@@ -67,8 +66,11 @@ class Source:
                 f"{self.name}: reading up to byte {end:,} failed. The file is being changed, or "
                 "its storage is failing. Check it, then try again."
             )
+        return self._truncated(end, self.name)
+
+    def _truncated(self, end: int, where: str) -> DataError:
         return DataError(
-            f"{self.name}: the file is truncated or damaged: its data should end at byte {end:,}, "
+            f"{where}: the file is truncated or damaged: its data should end at byte {end:,}, "
             f"but it has {self.size:,} bytes. Get a whole copy of it."
         )
 
@@ -156,15 +158,16 @@ class VirtualSource(Source):
         del syscalls.readers[self.handle]
 
 
-class MemorySource(VirtualSource):
-    """Bytes in memory, such as an inflated file."""
+class MemorySource(Source):
+    """Bytes in memory, such as an inflated file. ``room`` is 8 spare bytes, then those."""
 
-    def __init__(self, name: str, data: Bytes, stamp: Stamp) -> None:
-        super().__init__(name, len(data), stamp)
-        self._data, self._address = data, address(data)
+    def __init__(self, name: str, room: Bytes, stamp: Stamp) -> None:
+        self.name, self.size, self.stamp, self._room = name, len(room) - 8, stamp, room
+        room[:8].view(np.int64)[0] = self.size
+        self.handle = syscalls.IN_MEMORY - address(room)
 
-    def fetch(self, target: int, size: int, offset: int) -> None:
-        ctypes.memmove(target, self._address + offset, size)
+    def close(self) -> None:
+        self.handle, self._room = -1, self._room[:0].copy()
 
 
 class _Stream(io.RawIOBase):

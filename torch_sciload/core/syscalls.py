@@ -1,7 +1,8 @@
 """Opening and reading files from inside kernels, where no Python runs and no GIL is held.
 
-A *handle* is a file descriptor or, if negative, the key of a Python function in `readers`. So one
-kernel serves local files, inflated ones and remote ones.
+A *handle* is a file descriptor; or, if negative, the key of a Python function in `readers`; or
+`IN_MEMORY` minus the address of an int64 length that the bytes follow. So one kernel serves local
+files, remote ones and inflated ones.
 """
 
 import ctypes
@@ -15,13 +16,13 @@ from llvmlite import binding
 from numba import types
 from numpy.typing import NDArray
 
-from .jit import address_of, array_at, byteswap, kernel
+from .jit import array_at, byteswap, copy_bytes, kernel, stack_space
 
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 CACHE_BYTES = 1 << 18  # a piece this large is still in the cache when it is next touched
-STAT_WORDS = 32
+IN_MEMORY = -(1 << 62)
 # Where struct stat keeps these, in 8-byte words. Linux agrees on x86-64 and Arm.
 _INODE, _SIZE, _MTIME = (1, 12, 6) if sys.platform == "darwin" else (1, 6, 11)
 _READ_ONLY = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # so that a stray FIFO cannot hang us
@@ -45,6 +46,8 @@ _int, _long = types.int32, types.int64
 _open = external("open", libc.open, _int(_long, _int))
 _pread = external("pread", libc.pread, _long(_int, _long, _long, _long))
 _python_read = external("python_read", _call_reader, _long(_long, _long, _long, _long))
+malloc = external("malloc", libc.malloc, _long(_long))
+free = external("free", libc.free, types.void(_long))
 close = external("close", libc.close, _int(_int))
 pwritev = external("pwritev", libc.pwritev, _long(_int, _long, _int, _long))
 # Before 2.33, glibc had fstat only as an inline function, which Python wraps.
@@ -60,16 +63,23 @@ def open_path(address: int) -> int:
 
 
 @kernel
-def stamp_of(fd: int, scratch: Ints) -> tuple[int, int, int]:
+def stamp_of(fd: int) -> tuple[int, int, int]:
     """A file's size, ``mtime_ns`` and inode; the size is negative on failure."""
-    if _fstat(fd, address_of(scratch)) != 0:
+    space = stack_space(256)
+    if _fstat(fd, space) != 0:
         return -1, 0, 0
-    return scratch[_SIZE], scratch[_MTIME] * 1_000_000_000 + scratch[_MTIME + 1], scratch[_INODE]
+    words = array_at(space, 32, np.int64)
+    return words[_SIZE], words[_MTIME] * 1_000_000_000 + words[_MTIME + 1], words[_INODE]
 
 
 @kernel
 def read_at(handle: int, address: int, size: int, offset: int) -> bool:
     """Read ``size`` bytes to ``address``. False if the file gave fewer."""
+    if handle < IN_MEMORY:
+        if offset < 0 or offset + size > array_at(IN_MEMORY - handle, 1, np.int64)[0]:
+            return False
+        copy_bytes(address, IN_MEMORY - handle + 8 + offset, size)
+        return True
     while size > 0:
         if handle >= 0:
             got = _pread(handle, address, min(size, 1 << 30), offset)
@@ -105,7 +115,7 @@ def swap_in_place(address: int, size: int, width: int, flip: int) -> None:
 @kernel
 def read_swapped(handle: int, address: int, size: int, offset: int, width: int, flip: int) -> bool:
     """`read_at`, then `swap_in_place`, a cache-sized piece at a time."""
-    step = CACHE_BYTES if handle >= 0 and (width > 1 or flip) else max(size, 1)
+    step = CACHE_BYTES if not IN_MEMORY < handle < 0 and (width > 1 or flip) else max(size, 1)
     for done in range(0, size, step):
         piece = min(step, size - done)
         if not read_at(handle, address + done, piece, offset + done):

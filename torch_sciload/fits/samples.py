@@ -1,0 +1,157 @@
+"""Reading a batch in which each sample is one file's images and keywords."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core import threads
+from ..core.batch import Batch
+from ..core.boxes import Boxes
+from ..core.errors import DataError
+from ..core.files import FileList
+from ..core.source import address
+from ..core.syscalls import Ints
+from . import bulk
+from .cards import value_at
+from .hdus import FitsFile
+from .keywords import Keyword, as_output
+from .layout import MOST_IMAGE_BYTES, numpy_dtype
+from .pixels import Image
+from .selectors import Selector, encoded, keyword_codes
+
+_OPEN_COST = 1 << 16  # as many bytes could be copied in the time that it takes to open a file
+_SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
+
+Form = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+class FileReader:
+    """Reads whole images, betting that a batch has the shapes and dtypes of the one before it."""
+
+    def __init__(
+        self,
+        files: FileList,
+        images: Mapping[str, Selector],
+        keywords: Mapping[str, Keyword],
+        channel_axis: bool,
+    ) -> None:
+        self._files, self._images, self._keywords = files, images, keywords
+        self._channel_axis, self._names = channel_axis, [*images, *keywords]
+        plan = np.zeros(len(self._names), bulk.REQUEST)
+        selectors = [*images.values(), *(keyword.selector for keyword in keywords.values())]
+        plan[["index", "name", "version"]] = [encoded(selector).item() for selector in selectors]
+        for request, keyword in zip(plan[len(images) :], keywords.values()):
+            request["word"], request["long_name"] = keyword_codes(keyword.keyword)
+            request["what"] = bulk.INTEGER if keyword.integer else bulk.FLOAT
+            request["in_primary"], request["stride"] = keyword.in_primary, 8
+        self._blank_plan = plan
+        self._bet: tuple[bulk.Requests, list[Form], int] = plan, [], 0
+
+    def read(self, indices: Ints, batch: Batch) -> None:
+        """Put the outputs of file ``indices[k]`` at position ``k``."""
+        plan, forms, nbytes = self._bet
+        if batch.size < batch.threads and nbytes >= _SHARED_BYTES:
+            return batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
+        plan = plan.copy()
+        addresses, numbers = plan["address"], []
+        for r, (name, (shape, dtype)) in enumerate(zip(self._names, forms)):
+            if (block := batch.block(name, shape, dtype)) is None:
+                plan["dtype"][r] = 0
+            else:
+                addresses[r] = address(block)
+        for r, keyword in enumerate(self._keywords.values(), len(self._images)):
+            numbers.append(np.empty(batch.size, np.int64 if keyword.integer else np.float64))
+            addresses[r] = address(numbers[-1])
+        slots = np.empty((batch.size, len(plan)), bulk.REQUEST)
+        if self._serve(indices, plan, slots, nbytes, batch.threads):
+            self._finish(indices, slots, numbers, batch)
+        else:
+            for name, column in zip(self._keywords, numbers):
+                batch.adopt(name, column)
+
+    def _serve(
+        self, indices: Ints, plan: bulk.Requests, slots: bulk.Requests, nbytes: int, count: int
+    ) -> int:
+        names, starts = self._files.names, self._files.starts
+        if count == 1 or len(indices) == 1:
+            return bulk.read_files(names, starts, indices, plan, slots, 0)
+        unfinished = []
+
+        def read(part: slice) -> None:
+            unfinished.append(
+                bulk.read_files(names, starts, indices[part], plan, slots[part], part.start)
+            )
+
+        cost = len(indices) * (nbytes + _OPEN_COST)
+        threads.run(read, threads.split(len(indices), cost, count), count)
+        return sum(unfinished)
+
+    def _finish(
+        self, indices: Ints, slots: bulk.Requests, numbers: list[Any], batch: Batch
+    ) -> None:
+        """Read the samples that lost the bet again, now that their shapes are known."""
+        states, images = slots["state"], slots[:, : len(self._images)]
+        readable = (states != bulk.UNREAD).all(1)
+        again = np.flatnonzero(readable & (states == bulk.MISFIT).any(1))
+        if len(again):
+            nbytes, lost = 0, len(again) == readable.sum()
+            for r, name in enumerate(self._images):
+                if lost:
+                    batch.discard(name)
+                for k in again.tolist():
+                    slot = batch.slot(name, k, *self._form(images[k, r]))
+                    images["address"][k, r], nbytes = address(slot), nbytes + slot.nbytes
+            nbytes //= len(again)
+            retried = slots[again]
+            self._serve(indices[again], slots[0, :0], retried, nbytes, batch.threads)
+            slots[again] = retried
+            if lost:
+                self._place_bet(images[again], nbytes)
+        done = ((states == bulk.DONE) | (states == bulk.CARD)).all(1)
+        for r, (name, keyword) in enumerate(self._keywords.items(), len(self._images)):
+            if len(plain := np.flatnonzero(done & (states[:, r] == bulk.DONE))):
+                batch.assign(name, plain, numbers[r - len(self._images)][plain])
+            for k in np.flatnonzero(done & (states[:, r] == bulk.CARD)).tolist():
+                try:
+                    value = value_at(slots["card"][k, r], slots["ndim"][k, r])
+                    batch.put(name, k, as_output(value, keyword, ""))
+                except DataError:
+                    done[k] = False
+        rest = np.flatnonzero(~done).tolist()
+        if rest and len(rest) == batch.size:
+            for name in self._names:
+                batch.discard(name)
+        batch.each(lambda k: self._read_one(int(indices[k]), k, batch), rest)
+
+    def _form(self, slot: Any) -> Form:
+        shape = tuple(slot["shape"][: slot["ndim"]].tolist())
+        return self._sample_shape(shape), numpy_dtype(slot["dtype"])
+
+    def _sample_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (1, *shape) if self._channel_axis and len(shape) == 2 else shape
+
+    def _place_bet(self, slots: bulk.Requests, nbytes: int) -> None:
+        plan, forms = self._blank_plan.copy(), [self._form(slot) for slot in slots[0]]
+        if forms != [self._form(slot) for slot in slots[-1]]:
+            forms = []  # ragged data
+        for request, slot, (shape, dtype) in zip(plan, slots[0], forms):
+            for field in "dtype", "ndim", "shape":
+                request[field] = slot[field]
+            request["stride"] = math.prod(shape) * dtype.itemsize
+        self._bet = plan, forms, nbytes
+
+    def _read_one(self, index: int, position: int, batch: Batch) -> None:
+        with FitsFile(self._files, index) as file:
+            for name, selector in self._images.items():
+                image = Image(file.image(selector))
+                if (nbytes := math.prod(image.shape) * image.dtype.itemsize) > MOST_IMAGE_BYTES:
+                    raise DataError(
+                        f"{image.where}: the image takes {nbytes:,} bytes, past the limit of "
+                        f"{MOST_IMAGE_BYTES >> 30} GiB for a sample. Use FitsCutoutDataset."
+                    )
+                slot = batch.slot(name, position, self._sample_shape(image.shape), image.dtype)
+                image.read(file.source, Boxes.whole(image.shape, address(slot)), batch.threads)
+            for name, keyword in self._keywords.items():
+                batch.put(name, position, keyword.read(file))
