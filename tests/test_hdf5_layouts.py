@@ -35,12 +35,15 @@ def write_array(rng, group, name, shape):
     values = values_of(rng, shape, rng.choice(NUMBERS))
     if rng.random() < 0.3 or not shape:
         return group.create_dataset(name, data=values)
+    maxshape = [[size, size, size + 7, None][rng.integers(4)] for size in shape]
+    if None in maxshape[1:] and group.file.libver[0] not in ("earliest", "v108"):
+        maxshape[0] = None  # or h5py would read it; that has a test of its own
     options = {
         "chunks": tuple(int(rng.choice([1, size, rng.integers(1, size + 1)])) for size in shape),
         "compression": rng.choice([None, "gzip", "lzf"]),
         "shuffle": rng.random() < 0.5,
         "fletcher32": rng.random() < 0.3,
-        "maxshape": tuple(None if rng.random() < 0.2 else size for size in shape),
+        "maxshape": tuple(maxshape),
         "fillvalue": values.dtype.type(1) if rng.random() < 0.3 else None,
     }
     array = group.create_dataset(name, shape, values.dtype, **options)
@@ -100,7 +103,7 @@ def check_generated_layout(folder, seed):
                 assert_same(found, np.asarray(whole)[(*part, ...)])
 
 
-def test_generated_layouts_agree_with_h5py(tmp_path):
+def test_generated_layouts_agree_with_h5py(tmp_path, direct):
     seed, end = 0, time.monotonic() + float(os.environ.get("SCILOAD_FUZZ_SECONDS", 0))
     while seed < 80 or time.monotonic() < end:
         print("seed", seed)

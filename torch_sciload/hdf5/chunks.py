@@ -40,6 +40,7 @@ def describe(dataset: Any, kind: Kind, read: Read) -> tuple[Kind, bytes] | None:
             f"{MOST_BYTES >> 30} GiB a chunk and 2**62 chunks. Check the file."
         )
     own_fill = creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    own_fill &= creation.get_fill_time() != h5d.FILL_TIME_NEVER
     if (
         any(number not in filters.KNOWN for number, *_ in pipeline)
         or not hasattr(dataset.id, "chunk_iter")
@@ -50,8 +51,7 @@ def describe(dataset: Any, kind: Kind, read: Read) -> tuple[Kind, bytes] | None:
     dataset.id.chunk_iter(found.append)
     corners = np.array([chunk[0] for chunk in found], np.int64).reshape(len(found), len(grid))
     entries = np.array([(c.byte_offset, c.size, c.filter_mask) for c in found], np.int64)
-    # Some versions of HDF5 misplace the chunks that they list, so a few are checked.
-    for chunk in found[:2] + found[-1:]:
+    for chunk in found[:1]:  # not every version of HDF5 adds the user block to these offsets
         if read(chunk.size, chunk.byte_offset) != dataset.id.read_direct_chunk(chunk[0])[1]:
             return None
     if (corners >= dataset.shape).any():
@@ -75,6 +75,7 @@ class Chunked:
     shape: tuple[int, ...]
     table: Ints
     identity: Hashable  # among the file's datasets and the ways to decode them
+    _held: dict[int, list[Bytes]] = dataclasses.field(default_factory=dict)
 
     def read(self, boxes: Boxes, thread_count: int) -> None:
         """Fill the boxes, which lie within the dataset. Each chunk is decoded once."""
@@ -125,7 +126,7 @@ class Chunked:
         start, size = address(out), out.shape[1]
         self._decode(numbers, np.arange(start, start + size * len(numbers), size), size)
 
-    def _decode_kept(self, numbers: Ints, needed: Ints, out: Bytes) -> None:
+    def _decode_kept(self, numbers: Ints, needed: Ints, out: Bytes) -> Ints:
         subject = self.source.name, self.source.stamp, self.identity
         size = out.shape[1]
         arrays = _kept.find(subject, numbers.tolist())
@@ -135,8 +136,8 @@ class Chunked:
             _kept.store(subject, numbers[missing].tolist(), fresh)
             for k, array in zip(missing, fresh):
                 arrays[k] = array
-        for k, array in enumerate(arrays):
-            out[k] = array
+        self._held[threading.get_ident()] = arrays  # until this thread has copied from them
+        return np.array([address(array) for array in arrays])
 
     def _decode(self, numbers: Ints, targets: Ints, size: int) -> None:
         kind, source = self.plan.kind, self.source

@@ -13,6 +13,7 @@ from imagecodecs import h5checksum_metadata
 Read = Callable[[int, int], bytes]  # at most so many bytes, from an offset
 
 _DATASPACE, _DATATYPE, _EXTERNAL, _LAYOUT, _CONTINUATION = 1, 3, 7, 8, 16
+_CHUNKED = 2
 _SHARED = 2  # the flag of a message that only points to the real one
 _FIRST_BYTES = 512
 _MOST_BYTES = 1 << 17
@@ -76,7 +77,7 @@ def parse(read: Read, base: int, address: int) -> tuple[bytes, bytes, int] | Non
 
 def extent(layout: bytes, place: int, base: int) -> tuple[int, int] | None:
     """The offset and size of compact or contiguous values, given their layout message."""
-    if len(layout) >= 4 and layout[0] in (3, 4):
+    if len(layout) >= 4 and layout[0] in (3, 4, 5):
         if layout[1] == 0 and (size := layout[2] | layout[3] << 8) <= len(layout) - 4:
             return place + 4, size
         if layout[1] == 1 and len(layout) >= 18:
@@ -85,6 +86,13 @@ def extent(layout: bytes, place: int, base: int) -> tuple[int, int] | None:
     return None
 
 
-def has_raw_edges(layout: bytes) -> bool:
-    """Whether a chunked layout leaves the chunks at the array's edges unfiltered."""
-    return len(layout) > 2 and layout[0] >= 4 and bool(layout[2] & 1)
+def has_plain_chunks(layout: bytes, maxshape: tuple[int | None, ...]) -> bool:
+    """Whether a layout has chunks that are all filtered alike, and that HDF5 lists rightly.
+
+    From version 4, chunks at the edges may be left unfiltered, and if a later axis is the only
+    unlimited one, HDF5 gives the chunks the wrong coordinates.
+    """
+    if len(layout) < 3 or layout[0] < 3 or layout[1] != _CHUNKED:
+        return False
+    sideways = maxshape.count(None) == 1 and maxshape[0] is not None
+    return layout[0] == 3 or not (layout[2] & 1 or sideways)

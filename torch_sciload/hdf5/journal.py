@@ -18,7 +18,7 @@ from ..core.source import Source
 from .files import is_versioned
 
 _HEAD = struct.Struct("=4s8sIq")  # the mark, the version's digest, the body's checksum and size
-_MARK = b"\x89SL1"  # to be changed with the meaning of any answer
+_MARK = b"\x89SL2"  # to be changed with the meaning of any answer
 _TICK_NS = 10_000_000  # two writes this close may leave a file with the same mtime
 
 

@@ -44,10 +44,10 @@ class Prober:
         places: list[Any] = [None] * len(self.fields)
         root = encode(f"/{name}/")
         for parent, leaves in self._parents.items():
-            links = file.links(parent if parent[:1] == b"/" else root + parent)
+            group = file.group(parent if parent[:1] == b"/" else root + parent)
             for number, leaf in leaves:
                 try:
-                    signature, layout, place = file.header(links, leaf)
+                    signature, layout, place = file.header(group, leaf)
                     extent = headers.extent(layout, place, file.base)
                     known = self._known.get((number, signature))
                     if known and extent and known[1] == extent[1]:
@@ -118,7 +118,7 @@ class Prober:
                 if signature:
                     self._known[number, signature] = kind, size, rows
                 return self._plain(file, number, kind, *extent, rows)
-            chunky = layout and found.chunks and not small and not headers.has_raw_edges(layout)
+            chunky = not small and headers.has_plain_chunks(layout, found.maxshape)
             if chunky and (chunked := chunks.describe(found, stored, file.read)):
                 return *chunked, rows
         if small and (kind.dtype != "|O" or h5py.check_string_dtype(found.dtype)):
@@ -143,20 +143,20 @@ class OpenFile:
         if not self._local:
             self.read = functools.partial(_read_remote, source)
 
-    def links(self, path: bytes) -> Any:
-        """The links of a group, if it is in this very file."""
+    def group(self, path: bytes) -> Any:
+        """A group's identifier, if it is in this very file."""
         try:
             if self._local or not _leaves_file(self.h5, path):
                 group = h5g.open(self.h5.id, path)
-                return group.links if group.fileno == self._number else None
+                return group if group.fileno == self._number else None
         except H5PY_ERRORS:
             pass
         return None
 
-    def header(self, links: Any, name: bytes) -> tuple[bytes, bytes, int]:
+    def header(self, group: Any, name: bytes) -> tuple[bytes, bytes, int]:
         """What `headers.parse` makes of a group's child; empty if nothing."""
         try:
-            link = links and links.get_info(name)
+            link = group is not None and group.links.get_info(name)
         except H5PY_ERRORS:
             link = None
         hard = link and link.type == h5l.TYPE_HARD
