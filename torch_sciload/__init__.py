@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .batching.device import DeviceLoader
     from .batching.neighbors import NeighborBatchSampler
     from .batching.ray import to_ray
+    from .explore.check import check
     from .explore.show import show
+    from .explore.stats import stats
     from .fits.cutouts import FitsCutoutDataset
     from .fits.dataset import FitsDataset
     from .fits.tables import FitsTableDataset
@@ -31,8 +33,10 @@ _HOMES = {
     "ImageDataset": "images.dataset",
     "JagDataset": "hdf5.jag",
     "NeighborBatchSampler": "batching.neighbors",
+    "check": "explore.check",
     "decode_images": "images.decode",
     "show": "explore.show",
+    "stats": "explore.stats",
     "to_ray": "batching.ray",
 }
 
@@ -51,9 +55,11 @@ __all__ = [
     "RaggedBatch",
     "SciloadError",
     "UsageError",
+    "check",
     "collate",
     "decode_images",
     "show",
+    "stats",
     "to_ray",
     "transforms",
 ]

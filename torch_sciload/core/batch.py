@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import buffers, threads
+from . import buffers
 from .errors import DataError
 from .source import address
 from .syscalls import Ints
+from .threads import WAITING_THREADS, run
 
 # One output of a batch: an (N, ...) array, or a list of text or of arrays that cannot be stacked.
 Column = NDArray[Any] | list[Any]
@@ -27,13 +28,22 @@ class Batch:
     Dtypes are native, and every byte of the room that is handed out must be written.
     """
 
-    def __init__(self, size: int, threads: int, skip: bool = False) -> None:
-        self.size, self.threads = size, threads
+    def __init__(self, size: int, threads: int, skip: bool = False, remote: bool = False) -> None:
+        self.size, self.threads, self._remote = size, threads, remote
+        self._at_once = max(threads, WAITING_THREADS) if remote else threads
         self.errors: dict[int, DataError] = {}
         self._skip = skip
         self._blocks: dict[str, NDArray[Any]] = {}
         self._loose: dict[str, dict[int, Any]] = {}
         self._lock = threading.Lock()
+
+    def like(self, size: int) -> "Batch":
+        """An empty batch that is read in the same way."""
+        return Batch(size, self.threads, self._skip, self._remote)
+
+    def good(self) -> Ints:
+        """The positions of the samples that have not failed."""
+        return np.delete(np.arange(self.size), list(self.errors))
 
     def block(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
         """The whole ``(size, *shape)`` output, or None if it has another shape or dtype."""
@@ -103,7 +113,7 @@ class Batch:
             except DataError as error:
                 self.fail([position], error)
 
-        threads.run(attempt, range(self.size) if positions is None else positions, self.threads)
+        run(attempt, range(self.size) if positions is None else positions, self._at_once)
 
     def each_group(self, keys: Ints, read: Callable[[int, Ints], object]) -> None:
         """Call ``read(key, positions)`` on the threads, for each distinct key, such as a file.
@@ -121,11 +131,11 @@ class Batch:
                     attempt(alone)
 
         order = keys.argsort(kind="stable")
-        groups = [order]
-        if keys[order[0]] != keys[order[-1]]:
+        groups = [order] if len(keys) else []
+        if len(keys) and keys[order[0]] != keys[order[-1]]:
             edges = [0, *(np.diff(keys[order]).nonzero()[0] + 1).tolist(), len(keys)]
             groups = [order[start:stop] for start, stop in zip(edges, edges[1:])]
-        threads.run(attempt, groups, self.threads)
+        run(attempt, groups, self._at_once)
 
     def column(self, name: str) -> Column:
         """An output as it stands. What it holds for a failed sample means nothing."""

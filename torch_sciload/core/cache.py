@@ -12,6 +12,7 @@ from .jit import copy_bytes, kernel
 from .shared import SharedMemory
 from .source import address
 from .syscalls import Ints
+from .threads import local_ranks
 
 _FULL, _USED = range(2)
 
@@ -26,7 +27,7 @@ class SampleCache:
     def __init__(self, length: int, budget: int | None) -> None:
         if budget is None:
             node = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            budget = _memory_limit(node) // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            budget = _memory_limit(node) // 4 // local_ranks()
         self._start = 16 + 16 * length
         self._memory = SharedMemory(self._start + budget)
 

@@ -3,25 +3,21 @@
 import logging
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset
 
 from . import tensors
-from .batch import Batch, Column, take
+from .batch import Batch, take
 from .cache import SampleCache
-from .errors import DataError, UsageError
+from .concat import BatchedDataset, checked_indices
+from .errors import DataError, EmptyBatchError, UsageError
 from .files import FileList
 from .samples import IN_SAMPLE_TRANSFORM, Samples, mark
 from .shared import SharedMemory
 from .syscalls import Ints
 from .threads import default_threads
-
-if TYPE_CHECKING:
-    from ..explore.check import Report
-    from ..explore.stats import Stats
 
 logger = logging.getLogger("torch_sciload")
 
@@ -37,7 +33,7 @@ class Options(TypedDict, total=False):
     on_error: Literal["raise", "skip"]
 
 
-class SampleDataset(Dataset[Any]):
+class SampleDataset(BatchedDataset):
     """A map-style dataset whose samples are dicts of tensors, read a batch at a time.
 
     A format subclasses this, writes `_read`, and calls ``__init__`` last, once it is able to read.
@@ -56,6 +52,7 @@ class SampleDataset(Dataset[Any]):
     """
 
     classes: list[str] | None = None  # with text labels, the names that "label" indexes
+    skipped_files: Mapping[str, str] = {}  # why each file was left out as samples were counted
 
     def __init__(
         self,
@@ -147,59 +144,47 @@ class SampleDataset(Dataset[Any]):
 
     def _load(self, indices: Ints, skip: bool) -> tuple[Samples, dict[int, DataError]]:
         """The samples that could be read, and by position the errors of the rest."""
-        batch = Batch(len(indices), self._threads or default_threads(), skip)
+        batch = Batch(len(indices), self._threads or default_threads(), skip, self.files.remote)
         if self._cache is not None:
-            self._read_through_cache(self._cache, indices, batch, skip)
+            self._read_through_cache(self._cache, indices, batch)
         elif len(indices):
             self._read(indices, batch)
-        kept = np.delete(np.arange(len(indices)), list(batch.errors)) if batch.errors else None
-        indices = indices if kept is None else indices[kept]
-        columns: dict[str, Any] = {}
+        try:
+            columns = self._tensors(batch)
+        except OverflowError:
+            self._fail_overflows(indices, batch)
+            columns = self._tensors(batch)
+        kept = indices[batch.good()] if batch.errors else indices
+        return Samples(columns, len(kept), lambda k: self.origin(int(kept[k]))), batch.errors
+
+    def _tensors(self, batch: Batch) -> dict[str, Any]:
+        columns = {}
         for name in self.outputs:
-            column = batch.column(name) if kept is None else take(batch.column(name), kept)
-            try:
-                columns[name] = self._to_torch(name, column)
-            except OverflowError:
-                self._fail_overflows(name, column, indices, batch, kept)
-        if len(columns) < len(self.outputs):  # samples that did not fit their dtype are skipped
-            good = np.delete(np.arange(batch.size), list(batch.errors))
-            indices = indices[np.isin(np.arange(batch.size) if kept is None else kept, good)]
-            columns = {n: self._to_torch(n, take(batch.column(n), good)) for n in self.outputs}
-        return Samples(columns, len(indices), lambda k: self.origin(int(indices[k]))), batch.errors
+            column = take(batch.column(name), batch.good()) if batch.errors else batch.column(name)
+            columns[name] = _to_torch(column, self._dtypes.get(name))
+        return columns
 
-    def _to_torch(self, name: str, column: Any) -> Any:
-        dtype = self._dtypes.get(name)
-        if isinstance(column, list):
-            return [self._to_torch(name, value) for value in column]
-        if not isinstance(column, str):
-            return torch.from_numpy(column) if dtype is None else tensors.convert(column, dtype)
-        if dtype is not None:
-            raise OverflowError(f"{column!r} is text")
-        return column
+    def _fail_overflows(self, indices: Ints, batch: Batch) -> None:
+        for name, dtype in self._dtypes.items():
+            column = batch.column(name)
+            for position in batch.good().tolist():
+                try:
+                    _to_torch(column[position : position + 1], dtype)
+                except OverflowError as cause:
+                    error = DataError(
+                        f"{self.origin(int(indices[position]))}: cannot convert {name!r} to {dtype}"
+                        f": {cause}. Choose a dtype that holds the values, or leave dtype out."
+                    )
+                    batch.fail([position], error)
 
-    def _fail_overflows(
-        self, name: str, column: Column, indices: Ints, batch: Batch, kept: Ints | None
-    ) -> None:
-        for row, index in enumerate(indices.tolist()):
-            try:
-                self._to_torch(name, column[row : row + 1])
-            except OverflowError as cause:
-                error = DataError(
-                    f"{self.origin(index)}: cannot convert {name!r} to {self._dtypes[name]}: "
-                    f"{cause}. Choose a dtype that holds the values, or leave dtype out."
-                )
-                batch.fail([row if kept is None else kept[row]], error)
-
-    def _read_through_cache(
-        self, cache: SampleCache, indices: Ints, batch: Batch, skip: bool
-    ) -> None:
+    def _read_through_cache(self, cache: SampleCache, indices: Ints, batch: Batch) -> None:
         entries = cache.find(indices)
         hits, misses = entries[:, 0].nonzero()[0], (entries[:, 0] == 0).nonzero()[0]
         cache.read(entries[hits], hits, batch)
         if len(misses):
-            fresh = Batch(len(misses), batch.threads, skip) if len(hits) else batch
+            fresh = batch.like(len(misses)) if len(hits) else batch
             self._read(indices[misses], fresh)
-            good = np.delete(np.arange(len(misses)), list(fresh.errors))
+            good = fresh.good()
             columns = {name: fresh.column(name) for name in self.outputs}
             cache.store(indices[misses], good.tolist(), columns)
             if fresh is not batch:
@@ -215,7 +200,7 @@ class SampleDataset(Dataset[Any]):
                     self._skipped.bytes[indices[position]] = 1
                     logger.warning("Skipping sample %d: %s", indices[position], error)
         if len(errors) == len(indices):
-            raise DataError(f"No sample of this batch can be read. The first: {errors[0]}")
+            raise EmptyBatchError(f"No sample of this batch can be read. The first: {errors[0]}")
 
     def _scan(self, title: str, indices: Ints | None = None, skip: bool = False) -> Iterable[Any]:
         """Read samples in batches of a bounded size, under a progress bar, with no transform.
@@ -242,62 +227,15 @@ class SampleDataset(Dataset[Any]):
             if self._cache is not None and self._cache.full:
                 break
 
-    def __add__(self, other: Dataset[Any]) -> "Concat":
-        return Concat([self, other])
 
-    # Exploring is built on datasets, so these few imports run against the grain, and late.
-    def check(self) -> "Report":
-        """Read every sample, and report those that fail and the groups that differ."""
-        from ..explore.check import check
-
-        return check(self)
-
-    def stats(self, outputs: Sequence[str] | None = None, **options: Any) -> dict[str, "Stats"]:
-        """Per-channel float64 statistics of some outputs, ignoring NaN, for ``Normalize``."""
-        from ..explore.stats import stats
-
-        return stats(self, outputs, **options)
-
-    def _repr_html_(self) -> str:
-        from ..explore.card import card
-
-        return card(self)
-
-    def __repr__(self) -> str:
-        from ..explore.card import summary
-
-        return summary(self)
-
-
-class Concat(ConcatDataset[Any]):
-    """What ``a + b`` gives: a ``ConcatDataset`` that still reads a batch at a time."""
-
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        chosen = checked_indices(indices, len(self))
-        parts = np.searchsorted(self.cumulative_sizes, chosen, "right")
-        samples: list[Any] = [None] * len(chosen)
-        for part in np.unique(parts).tolist():
-            positions = np.flatnonzero(parts == part)
-            local = (chosen[positions] - [0, *self.cumulative_sizes][part]).tolist()
-            for position, index in zip(positions, local):
-                samples[position] = self.datasets[part][index]
-        return samples
-
-    def __add__(self, other: Dataset[Any]) -> "Concat":
-        return Concat([*self.datasets, other])
-
-
-def checked_indices(indices: Sequence[int], length: int) -> Ints:
-    """Indices as an array, with negative ones counted from the end."""
-    chosen = np.array(indices)
-    if chosen.ndim != 1 or (chosen.dtype.kind not in "iu" and len(chosen)):
-        raise TypeError(f"A dataset's indices are integers, not {indices!r}.")
-    chosen = chosen.astype(np.int64, copy=False)
-    if max(chosen.view(np.uint64).tolist(), default=-1) >= length:  # negative ones too
-        if len(outside := chosen[(chosen < -length) | (chosen >= length)]):
-            raise IndexError(f"There is no sample {outside[0]}: the dataset has {length:,}.")
-        chosen %= length
-    return chosen
+def _to_torch(column: Any, dtype: torch.dtype | None) -> Any:
+    if isinstance(column, np.ndarray):
+        return torch.from_numpy(column) if dtype is None else tensors.convert(column, dtype)
+    if isinstance(column, list):
+        return [_to_torch(value, dtype) for value in column]
+    if dtype is not None:
+        raise OverflowError(f"{column!r} is text")
+    return column
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -9,6 +9,10 @@ class DataError(SciloadError):
     """A file is missing, damaged, or lacks what was asked for. ``on_error="skip"`` skips these."""
 
 
+class EmptyBatchError(DataError):
+    """Every sample of a batch was bad, so skipping them left nothing."""
+
+
 class UsageError(SciloadError, ValueError):
     """An argument is wrong, whatever the files hold."""
 

@@ -35,6 +35,7 @@ class FileList(Sequence[str]):
 
     Attributes:
         ordered: Whether the user gave the order, rather than a search.
+        remote: Whether any is a URL.
         names: Every path, each ending in NUL, for kernels. Path ``i`` is at ``starts[i]``.
     """
 
@@ -48,6 +49,7 @@ class FileList(Sequence[str]):
         self.ordered, self.storage_options = ordered, dict(storage_options or {})
         self.names = np.frombuffer(bytearray(os.fsencode("\0".join([*paths, ""]))), np.uint8)
         self.starts = np.append(0, np.flatnonzero(self.names == 0) + 1)
+        self.remote = bool((self.names[self.starts[:-1]] != ord("/")).any())
 
     def location(self, index: int) -> str:
         """The path or URL to open. Unlike ``self[index]``, it may hold credentials."""

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -13,7 +14,16 @@ from torch.utils.data import get_worker_info
 T = TypeVar("T")
 
 MOST_DEFAULT_THREADS = 16
+WAITING_THREADS = 32  # for remote files, where a thread mostly waits
 PIECE_BYTES = 1 << 20  # less work than this is not worth waking a thread for
+
+
+def local_ranks() -> int:
+    """How many ranks share this node, by torchrun, Open MPI or Slurm."""
+    for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE":
+        if count := re.match(r"[1-9]\d*", os.environ.get(name, "")):
+            return int(count[0])
+    return 1
 
 
 @functools.cache
@@ -21,12 +31,14 @@ def _cores() -> float:
     """The cores that this process may use, within a container's quota and its rank's share."""
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(allowed, math.ceil(int(quota) / int(period))) / ranks
+        allowed = min(allowed, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # no such file, or no quota
-        return allowed / ranks
+        pass
+    # A launcher that pins each rank to cores of its own has divided them already.
+    pinned = "LOCAL_WORLD_SIZE" not in os.environ and allowed < (os.cpu_count() or 1)
+    return allowed if pinned else allowed / local_ranks()
 
 
 def default_threads() -> int:

@@ -1,0 +1,121 @@
+"""What our datasets share with sums of them: batched reads, ``+``, and ways to look inside."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset
+
+from . import tensors
+from .errors import EmptyBatchError
+from .samples import Samples
+from .syscalls import Ints
+
+if TYPE_CHECKING:
+    from ..explore.check import Report
+    from ..explore.stats import Stats
+
+
+class BatchedDataset(Dataset[Any]):
+    """A dataset that has ``__getitems__``."""
+
+    def __add__(self, other: Dataset[Any]) -> "Concat":
+        return Concat([*(self.datasets if type(self) is Concat else [self]), other])
+
+    # Exploring is built on datasets, so these few imports run against the grain, and late.
+    def check(self, **options: Any) -> "Report":
+        """Read every sample, and report those that fail and the groups that differ."""
+        from ..explore.check import check
+
+        return check(self, **options)
+
+    def stats(self, outputs: Sequence[str] | None = None, **options: Any) -> dict[str, "Stats"]:
+        """Per-channel float64 statistics of some outputs, ignoring NaN, for ``Normalize``."""
+        from ..explore.stats import stats
+
+        return stats(self, outputs, **options)
+
+    def _repr_html_(self) -> str:
+        from ..explore.card import card
+
+        return card(self)
+
+    def __repr__(self) -> str:
+        from ..explore.card import summary
+
+        return summary(self)
+
+
+class Concat(BatchedDataset, ConcatDataset[Any]):
+    """What ``a + b`` gives: a ``ConcatDataset`` that still reads a batch at a time."""
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        chosen = checked_indices(indices, len(self))
+        starts = np.array([0, *self.cumulative_sizes])
+        owners = starts.searchsorted(chosen, "right") - 1
+        pieces: list[tuple[Ints, Sequence[Any]]] = []
+        for owner in sorted(set(owners.tolist())):
+            positions = np.flatnonzero(owners == owner)
+            local = (chosen[positions] - starts[owner]).tolist()
+            samples = _read(self.datasets[owner], local)
+            if len(samples) == len(local):
+                pieces.append((positions, samples))
+            else:  # some were skipped, and reading each alone tells which
+                alone = [_read(self.datasets[owner], [index]) for index in local]
+                pieces += [piece for piece in zip(positions[:, None], alone) if len(piece[1])]
+        if len(pieces) == 1:
+            return pieces[0][1]
+        if not pieces and len(chosen):
+            raise EmptyBatchError("No sample of this batch can be read. The log has each cause.")
+        return _interleave(pieces) if pieces else []
+
+
+def _read(dataset: Any, indices: list[int]) -> Sequence[Any]:
+    if not hasattr(dataset, "__getitems__"):
+        return [dataset[index] for index in indices]
+    with contextlib.suppress(EmptyBatchError):
+        return dataset.__getitems__(indices)
+    return []
+
+
+def _interleave(pieces: list[tuple[Ints, Any]]) -> Sequence[Any]:
+    """The pieces' samples in the order of their positions: as one batch, if they are alike."""
+    order = np.concatenate([positions for positions, _ in pieces]).argsort()
+    parts = [samples for _, samples in pieces]
+    ends = np.cumsum([len(part) for part in parts])
+    batches = [part.columns() if isinstance(part, Samples) else None for part in parts]
+    forms = [batch and {name: _form(value) for name, value in batch.items()} for batch in batches]
+    if not forms[0] or forms.count(forms[0]) < len(forms) or None in forms[0].values():
+        samples = [sample for part in parts for sample in part]
+        return [samples[k] for k in order.tolist()]
+    places = torch.from_numpy(order.argsort()).split([len(part) for part in parts])
+    columns = {}
+    for name, (shape, dtype) in forms[0].items():
+        columns[name] = tensors.empty((len(order), *shape), dtype)
+        for rows, part in zip(places, parts):
+            tensors.signed(columns[name]).index_copy_(0, rows, tensors.signed(part.columns()[name]))
+
+    def origin(position: int) -> str:
+        owner = int(ends.searchsorted(order[position], "right"))
+        return parts[owner].origin(order[position] - ends[owner] + len(parts[owner]))
+
+    return Samples(columns, len(order), origin)
+
+
+def _form(column: Any) -> Any:
+    return (column.shape[1:], column.dtype) if isinstance(column, torch.Tensor) else None
+
+
+def checked_indices(indices: Sequence[int], length: int) -> Ints:
+    """Indices as an array, with negative ones counted from the end."""
+    chosen = np.array(indices)
+    if chosen.ndim != 1 or (chosen.dtype.kind not in "iu" and len(chosen)):
+        raise TypeError(f"A dataset's indices are integers, not {indices!r}.")
+    chosen = chosen.astype(np.int64, copy=False)
+    if max(chosen.view(np.uint64).tolist(), default=-1) >= length:  # negative ones too
+        if len(outside := chosen[(chosen < -length) | (chosen >= length)]):
+            raise IndexError(f"There is no sample {outside[0]}: the dataset has {length:,}.")
+        chosen %= length
+    return chosen
