@@ -5,7 +5,8 @@ import struct
 
 import numpy as np
 
-from .picture import SPACES, U8, U16, Array, Damaged, Encoded, Picture, channels_first, stretched
+from .encoded import Damaged, Encoded
+from .picture import BARE, SPACES, U8, U16, Array, Form, Picture, channels_first, stretched
 from .planes import expand_palette
 
 _GAP = rb"(?:\s|#[^\r\n]*+)++"
@@ -41,7 +42,13 @@ def bmp(encoded: Encoded) -> list[Picture]:
         palette = np.frombuffer(encoded.at(14 + header, 4 * (colours or 256)), U8).reshape(-1, 4)
         return expand_palette(pixels[0], palette.T[2::-1], out)
 
-    return [Picture((3 + alpha, height, width), U8, SPACES[3 + alpha], read)]
+    def form() -> Form | None:
+        if method or header == 12 or bits < 24:
+            return None
+        first, strides = 2 + stride * (height - 1) * (down < 0), (-1, down * stride, bits // 8)
+        return _bare(data, start, stride * height, 1, first, strides)
+
+    return [Picture((3 + alpha, height, width), U8, SPACES[3 + alpha], read, form=form)]
 
 
 def pnm(encoded: Encoded) -> list[Picture]:
@@ -59,8 +66,10 @@ def pnm(encoded: Encoded) -> list[Picture]:
     def read(out: Array | None, threads: int) -> Array:
         if kind <= 3:
             text = re.sub(rb"#[^\r\n]*" + rb"|\s" * (kind == 1), b"", data[start:])
-            values = np.frombuffer(text, U8) - 48 if kind == 1 else np.fromstring(text, int, sep=" ")
-            if len(values) != count or values.min() < 0 or not text[-1:].isspace() and kind > 1:
+            values = (
+                np.frombuffer(text, U8) - 48 if kind == 1 else np.fromstring(text, int, sep=" ")
+            )
+            if len(values) != count or values.min() < 0 or (not text[-1:].isspace() and kind > 1):
                 raise Damaged(f"it should have {count:,} values, each ending in white space")
         elif kind == 4:
             rows = np.frombuffer(encoded.at(start, size), U8).reshape(height, -1)
@@ -73,8 +82,21 @@ def pnm(encoded: Encoded) -> list[Picture]:
         values = (1 - values if kind % 3 == 1 else values).astype(dtype, copy=False)
         return channels_first(stretched(values, white).reshape(height, width, channels))
 
+    def form() -> Form | None:
+        if kind < 5 or white not in (255, 65535) or len(data) != start + size:
+            return None
+        item = dtype.itemsize
+        return _bare(data, start, size, item, 0, (item, width * channels * item, channels * item))
+
     frames = 1
     if kind > 3 and len(data) > start + size:  # raw pictures may follow each other
         frames += bytes(data[start + size :]).count(header[0])
     shape = channels, height, width
-    return [Picture(shape, dtype, SPACES[channels], read, 1, max(white, 255), frames)]
+    return [Picture(shape, dtype, SPACES[channels], read, 1, max(white, 255), frames, form)]
+
+
+def _bare(
+    data: memoryview, start: int, size: int, swap: int, first: int, strides: tuple[int, int, int]
+) -> Form:
+    numbers = np.concatenate([[len(data), swap], data[:start]], dtype=np.int64)
+    return Form(BARE, numbers, size, first, strides, 0, size)

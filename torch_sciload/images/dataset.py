@@ -10,8 +10,9 @@ from ..core.errors import UsageError
 from ..core.files import FileKind, Files, find_files, public
 from ..core.labels import Labels, LabelsLike
 from ..core.syscalls import Ints
+from .alike import Packed
 from .decoder import MAX_PIXELS, Decoder, Pages
-from .picture import U8, Encoded
+from .encoded import Encoded, read
 
 _TIFF = (".tif", ".tiff", ".btf")
 _OTHERS = ".jpg .jpeg .png .jp2 .j2k .bmp .pnm .pbm .pgm .ppm .webp .jpe .jfif .j2c .jpc .jpf .jpx"
@@ -54,7 +55,9 @@ class ImageDataset(SampleDataset):
         dtype = output_dtypes(options.get("dtype"), outputs).get("image")
         decoder = Decoder(color, dtype, orient, pages, channels, rescale, max_pixels)
         if not decode and (color != "rgb" or any(x is not None for x in (dtype, pages, channels))):
-            raise UsageError("decode=False gives bytes. Pass the decoding options to decode_images.")
+            raise UsageError(
+                "decode=False gives bytes. Pass the decoding options to decode_images."
+            )
         self._decoder = decoder if decode else None
         found = find_files(files, IMAGES, storage_options)
         if isinstance(labels, str):
@@ -65,20 +68,19 @@ class ImageDataset(SampleDataset):
         super().__init__(found, outputs, len(found), **options)
 
     def _read(self, indices: Ints, batch: Batch) -> None:
-        chosen = indices.tolist()
+        files, decoder = self.files, self._decoder
 
-        def read(position: int) -> None:
-            with self.files.open(chosen[position]) as source:
+        def read_file(position: int) -> None:
+            with files.open(int(indices[position])) as source:
                 size = source.size
-                if self._decoder is None:
-                    out = batch.slot("image", position, (size,), U8)
-                    return Encoded(memoryview(b""), source).read_into(0, out)
+                if decoder is None:
+                    return batch.put("image", position, source.read(0, size))
                 if source.name.lower().endswith(_TIFF):
                     size = min(size, _TIFF_HEAD if source.handle >= 0 else _REMOTE_HEAD)
-                encoded = Encoded(source.read(0, size).data, source)
-                self._decoder.decode(encoded, source.name, batch, position)
+                decoder.decode(Encoded(read(source, 0, size), source), source.name, batch, position)
 
-        batch.each(read)
+        paths = Packed(files.names, files.starts, indices, paths=True)
+        batch.each(read_file, decoder.decode_alike(paths, batch) if decoder else None)
         if self._labels is not None:
             self._labels.read(indices, batch)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +13,11 @@ from ..core.batch import Batch
 from ..core.errors import BatchError, UsageError
 from ..core.threads import default_threads
 from ..transforms import mixing
+from .alike import Packed
 from .decoder import MAX_PIXELS, Decoder, Pages
-from .picture import Encoded
+from .encoded import Encoded
+
+_SMALL_BYTES = 1 << 16  # files that are worth joining, for a kernel to go through
 
 
 def decode_images(
@@ -52,7 +56,9 @@ def decode_images(
         tensor([[[0., 1.]]])
     """
     kind = None if dtype is None else tensors.torch_dtype(dtype)
-    decoder = Decoder(color, kind, orient, pages, channels, rescale, max_pixels)
+    target = torch.device("cpu" if device is None else device)
+    defer = target.type != "cpu"
+    decoder = Decoder(color, kind, orient, pages, channels, rescale, max_pixels, defer)
     if threads is not None and threads < 1:
         raise UsageError(f"threads is {threads!r}. Give a whole number, 1 or more.")
     single = not isinstance(encoded, Iterable) or isinstance(encoded, str | bytes | bytearray)
@@ -60,14 +66,8 @@ def decode_images(
     files = [_view(file, k) for k, file in enumerate([encoded] if single else encoded)]
     if not files:
         raise UsageError("encoded is empty. Give at least one image.")
-    target = torch.device("cpu" if device is None else device)
-    batch, defer = Batch(len(files), threads or default_threads()), target.type != "cpu"
-    left: list[mixing.Mix | None] = [None] * len(files)
-
-    def decode(k: int) -> None:
-        left[k] = decoder.decode(Encoded(files[k]), f"Image {k} of the batch", batch, k, defer)
-
-    batch.each(decode)
+    batch = Batch(len(files), threads or default_threads())
+    left = _decode(decoder, files, batch)
     column = batch.column("image")
     if not isinstance(column, list) and left.count(left[0]) == len(left):
         return RaggedBatch(_finish(torch.from_numpy(column), left[0], kind, target))
@@ -87,6 +87,27 @@ def decode_images(
     return RaggedBatch(images)
 
 
+def _decode(decoder: Decoder, files: list[memoryview], batch: Batch) -> list[mixing.Mix | None]:
+    """Fill the batch, and return what is left to do to each image."""
+    left: list[mixing.Mix | None] = [None] * len(files)
+
+    def decode(k: int) -> None:
+        left[k] = decoder.decode(Encoded(files[k]), f"Image {k} of the batch", batch, k).deferred
+
+    others: Sequence[int] | None = None
+    if len(files) > 4 and sum(map(len, files)) < len(files) * _SMALL_BYTES:
+        decode(0)
+        decode(1)
+        others, left[2:] = range(2, len(files)), left[1:2] * (len(files) - 2)
+        if decoder.known is not None:
+            data = np.frombuffer(bytearray().join(files), np.uint8)
+            starts = np.cumsum([0, *map(len, files)])
+            packed = Packed(data, starts, np.arange(len(files)), paths=False)
+            others = decoder.decode_alike(packed, batch, 2)
+    batch.each(decode, others)
+    return left
+
+
 def _finish(
     images: Tensor, mix: mixing.Mix | None, dtype: torch.dtype | None, device: torch.device
 ) -> Tensor:
@@ -98,7 +119,8 @@ def _view(file: Any, position: int) -> memoryview:
     try:
         view = memoryview(file.numpy(force=True) if isinstance(file, Tensor) else file)
         if view.itemsize == view.ndim == 1:
-            return view.cast("B") if view.contiguous and len(view) else memoryview(view.tobytes())
+            view = view.cast("B") if view.contiguous and len(view) else memoryview(view.tobytes())
+            return view.toreadonly()
     except TypeError:
         pass
     raise UsageError(

@@ -1,6 +1,5 @@
-"""From an encoded file to its place in a batch: choose pages, decode, turn, convert."""
+"""From encoded files to their places in a batch: choose pages, decode, turn, convert."""
 
-import functools
 import itertools
 import operator
 import re
@@ -9,19 +8,23 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numba.core.errors import NumbaError
 
-from ..core import tensors, threads
+from ..core import threads
 from ..core.batch import Batch
 from ..core.dataset import check_choice
 from ..core.errors import DataError, SciloadError, UsageError
 from ..transforms import mixing
-from . import bitmaps, jpeg, jpeg2000, png, tiff, webp
-from .picture import Array, Damaged, Encoded, Picture, Unsupported, scratch
-from .planes import copy_planes, upright
+from . import alike, bitmaps, jpeg, jpeg2000, png, tiff, webp
+from .encoded import Damaged, Encoded
+from .picture import U8, Array, Form, Picture, Unsupported, scratch
+from .steps import Steps, Wanted, plan
 
 Pages = int | Sequence[int] | Literal["all"] | None
 
 MAX_PIXELS = 1 << 29
+_GROUP_BYTES = 1 << 19  # pictures are decoded this much at a time, to be converted in the cache
+_MOST_ALIKE_BYTES = 4 << 20  # beyond this, Python's share of the time is nothing
 _FORMATS: list[tuple[str, bytes, Callable[[Encoded], Iterable[Picture]]]] = [
     ("JPEG", rb"\xff\xd8\xff", jpeg.pictures),
     ("PNG", rb"\x89PNG\r\n\x1a\n", png.pictures),
@@ -34,15 +37,13 @@ _FORMATS: list[tuple[str, bytes, Callable[[Encoded], Iterable[Picture]]]] = [
 _MAGIC = re.compile(b"|".join(b"(%b)" % magic for _, magic, _ in _FORMATS), re.DOTALL)
 
 
-class Steps(NamedTuple):
-    """What turns one kind of picture into a sample."""
+class Known(NamedTuple):
+    """A form that files have had, and what was done with them."""
 
-    picks: tuple[int, ...]  # the channels to take
-    mix: mixing.Mix | None  # what to do to them then
-    table: Array | None  # the same, for the kernel
-    channels: int
+    form: Form
+    shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    as_stored: bool
+    steps: Steps
 
 
 class Decoder:
@@ -57,30 +58,34 @@ class Decoder:
         channels: int | Sequence[int] | None,
         rescale: bool,
         max_pixels: int,
+        defer: bool = False,
     ) -> None:
         check_choice("color", color, mixing.TARGETS)
         self._all = isinstance(pages, str) and pages == "all"
         self._pages = None if self._all else _indices("pages", pages)
         self._volume = self._all or np.ndim(pages) > 0  # type: ignore[arg-type]
-        self._options = color, dtype, _indices("channels", channels), rescale
+        self._stop = max(self._pages) + 1 if self._pages and min(self._pages) >= 0 else None
+        self._wanted = Wanted(color, dtype, _indices("channels", channels), rescale, defer)
         self._orient, self._max_pixels = orient, max_pixels
+        self._last_shape: tuple[int, ...] = ()
+        self.known: Known | None = None
 
-    def decode(
-        self, encoded: Encoded, name: str, batch: Batch, position: int, defer: bool = False
-    ) -> mixing.Mix | None:
-        """Put a file in a batch as ``"image"``. With ``defer``, return what is left to do."""
+    def decode(self, encoded: Encoded, name: str, batch: Batch, position: int) -> Steps:
+        """Put a file in a batch as ``"image"``."""
         if (magic := _MAGIC.match(encoded.head)) is None:
-            found = f"it starts with {bytes(encoded.head[:12])!r}" if encoded.size else "it is empty"
+            found = (
+                f"it starts with {bytes(encoded.head[:12])!r}" if encoded.size else "it is empty"
+            )
             raise DataError(
                 f"{name}: this is not an image: {found}. Give one of "
                 f"{', '.join(kind for kind, _, _ in _FORMATS)}."
             )
         kind, _, pictures = _FORMATS[(magic.lastindex or 0) - 1]
         try:
-            return self._decode(self._choose(pictures(encoded)), batch, position, defer)
+            return self._decode(self._choose(pictures(encoded)), batch, position)
         except (Unsupported, UsageError) as error:
             raise DataError(f"{name}: {error}") from None
-        except (SciloadError, MemoryError):
+        except (SciloadError, MemoryError, NumbaError):
             raise
         except Exception as error:  # codecs raise errors of many kinds
             cause = str(error) if isinstance(error, Damaged) else f"{type(error).__name__}: {error}"
@@ -89,9 +94,40 @@ class Decoder:
                 f"here reads: {cause.rstrip('.')}. Get a whole copy of it, or save it again."
             ) from error
 
+    def decode_alike(self, files: alike.Packed, batch: Batch, first: int = 0) -> Sequence[int]:
+        """Decode the files from ``first`` that have the `known` form. Returns the others."""
+        known, positions = self.known, range(first, batch.size)
+        if known is None or not positions:
+            return positions
+        form, shape, dtype, steps = known
+        pieces = len(threads.split(batch.threads, len(positions) * form.cost, batch.threads))
+        if len(positions) < pieces:  # each picture is worth sharing among threads
+            return positions
+        block = batch.block("image", (steps.channels, *steps.size(shape)), steps.dtype)
+        if block is None:
+            return positions
+        direct = steps.as_stored and form.strides[1:] == block.strides[2:]
+        direct = direct and (shape[0] == 1 or form.strides[0] == block.strides[1])
+        count = -(-len(positions) // (1 if pieces == 1 else 2 * pieces))
+        count = count if direct else min(count, -(-_GROUP_BYTES // form.nbytes))
+        others: list[int] = []
+
+        def read(start: int) -> None:
+            out = block[start : start + count]
+            raw = out.reshape(len(out), -1).view(U8) if direct else scratch((len(out), form.nbytes))
+            done = alike.read(files, slice(start, start + count), form, raw)
+            if not direct and any(done):  # the rest are overwritten later
+                strides = form.nbytes, *form.strides
+                steps.apply(np.ndarray((len(out), *shape), dtype, raw, form.start, strides), out)
+            others.extend(start + k for k in range(len(done)) if not done[k])
+
+        threads.run(read, positions[::count], pieces)
+        if len(others) == len(positions):
+            self.known = None
+        return sorted(others)
+
     def _choose(self, pictures: Iterable[Picture]) -> list[Picture]:
-        wanted = self._pages
-        found = list(itertools.islice(pictures, max(wanted) + 1 if wanted and min(wanted) >= 0 else None))
+        wanted, found = self._pages, list(itertools.islice(pictures, self._stop))
         if found[0].frames > 1 and wanted != (0,):
             raise Unsupported(
                 f"it has {found[0].frames} frames, of which only the first can be read. Pass "
@@ -105,12 +141,12 @@ class Decoder:
             return found
         for page in wanted:
             if not -len(found) <= page < len(found):
-                raise Unsupported(f"it has no page {page}, only 0 to {len(found) - 1}. Check pages=.")
+                raise Unsupported(
+                    f"it has no page {page}, only 0 to {len(found) - 1}. Check pages=."
+                )
         return [found[page] for page in wanted]
 
-    def _decode(
-        self, pages: list[Picture], batch: Batch, position: int, defer: bool
-    ) -> mixing.Mix | None:
+    def _decode(self, pages: list[Picture], batch: Batch, position: int) -> Steps:
         first = pages[0]
         channels, height, width = first.shape
         if min(first.shape) < 1:
@@ -121,98 +157,62 @@ class Decoder:
                 f"pass the limit of {self._max_pixels:,} pixels. If the file is sound, raise "
                 "max_pixels=."
             )
-        steps = _steps(first.space, channels, first.dtype, first.white, *self._options)
-        later = steps.mix if defer and steps.mix and not steps.mix.risky else None
-        if later:
-            steps = Steps(steps.picks, None, None, len(steps.picks), first.dtype, False)
-        size = self._size(first)
-        if not self._volume:
-            out = batch.slot("image", position, (steps.channels, *size), steps.dtype)
-            self._fill(first, steps, out, batch.threads if batch.size < batch.threads else 1)
-            return later
+        steps = self._steps(first)
+        if self._volume:
+            self._decode_volume(pages, steps, batch, position)
+            return steps
+        out = batch.slot("image", position, (steps.channels, *steps.size(first.shape)), steps.dtype)
+        _fill(first, steps, out, batch.threads if batch.size < batch.threads else 1)
+        if position < 2 and self.known is None:
+            self._learn(first, steps)
+        return steps
+
+    def _steps(self, page: Picture) -> Steps:
+        turn = page.orientation if self._orient else 1
+        return plan(page.space, page.shape[0], page.dtype, page.white, turn, self._wanted)
+
+    def _learn(self, picture: Picture, steps: Steps) -> None:
+        """Keep a picture's form, if the last that was seen had its shape."""
+        repeated, self._last_shape = picture.shape == self._last_shape, picture.shape
+        safe = steps.mix is None or steps.table is not None  # for a row that was left unread
+        form = picture.form() if repeated and safe and picture.form else None
+        if form is not None and max(form.nbytes, form.room // 8) <= _MOST_ALIKE_BYTES:
+            self.known = Known(form, picture.shape, picture.dtype, steps)
+
+    def _decode_volume(self, pages: list[Picture], steps: Steps, batch: Batch, at: int) -> None:
+        def describe(page: Picture) -> tuple[Any, ...]:
+            shape = page.shape[0], *self._steps(page).size(page.shape)
+            return page.space, shape, page.dtype, page.white
+
+        expected = describe(pages[0])
         for k, page in enumerate(pages):
-            if (found := self._describe(page)) != (expected := self._describe(first)):
+            if (found := describe(page)) != expected:
+                words = "{} {} of {} (white at {})".format
                 raise Unsupported(
-                    f"its pages differ: of those chosen, number {k} is {found} and the first is "
-                    f"{expected}. Choose pages that are alike with pages=."
+                    f"its pages differ: of those chosen, number {k} is {words(*found)} and the "
+                    f"first is {words(*expected)}. Choose pages that are alike with pages=."
                 )
-        volume = batch.slot("image", position, (steps.channels, len(pages), *size), steps.dtype)
+        size = expected[1][1:]
+        volume = batch.slot("image", at, (steps.channels, len(pages), *size), steps.dtype)
 
         def fill(k: int) -> None:
             out = volume[:, k] if len(volume) == 1 else scratch((len(volume), *size), steps.dtype)
-            self._fill(pages[k], steps, out, 1)
+            _fill(pages[k], self._steps(pages[k]), out, 1)
             if len(volume) > 1:
                 volume[:, k] = out
 
         threads.run(fill, range(len(pages)), batch.threads)
-        return later
 
-    def _size(self, picture: Picture) -> tuple[int, ...]:
-        return picture.shape[:0:-1] if self._orient and picture.orientation > 4 else picture.shape[1:]
 
-    def _describe(self, page: Picture) -> str:
-        depth = f" up to {page.white}" if page.white else ""
-        return f"{page.space} {(page.shape[0], *self._size(page))} of {page.dtype}{depth}"
-
-    def _fill(self, picture: Picture, steps: Steps, out: Array, threads: int) -> None:
-        turn = self._orient and picture.orientation > 1
-        pixels = picture.read(out if steps.as_stored and not turn else None, threads)
-        if pixels is out:
-            return
+def _fill(picture: Picture, steps: Steps, out: Array, threads: int) -> None:
+    pixels = picture.read(out if steps.as_stored else None, threads)
+    if pixels is not out:
         if pixels.shape != picture.shape or pixels.dtype != picture.dtype:
             raise Damaged(
                 f"its header gives {picture.shape} of {picture.dtype}, but its pixels are "
                 f"{pixels.shape} of {pixels.dtype}"
             )
-        if turn:  # planes are quicker to turn than pixels
-            planes = scratch((len(steps.picks), *pixels.shape[1:]), pixels.dtype)
-            copy_planes(pixels, steps.picks, planes)
-            pixels, picks = upright(planes, picture.orientation), tuple(range(len(planes)))
-        else:
-            picks = steps.picks
-        if steps.mix is None:
-            return copy_planes(pixels, picks, out)
-        planes = scratch((len(picks), *pixels.shape[1:]), pixels.dtype)
-        copy_planes(pixels, picks, planes)
-        if steps.table is None:
-            result = mixing.apply(torch.from_numpy(planes)[None], steps.mix)[0]
-            torch.from_numpy(out).copy_(result)
-        else:
-            flat = planes.reshape(1, len(planes), -1)
-            mixing.mix_planes(flat, out.reshape(1, len(out), -1), steps.table)
-
-
-@functools.lru_cache(256)
-def _steps(
-    space: str,
-    count: int,
-    stored: np.dtype[Any],
-    white: int | None,
-    color: str,
-    dtype: torch.dtype | None,
-    channels: tuple[int, ...] | None,
-    rescale: bool,
-) -> Steps:
-    picks = every = tuple(range(count))
-    if channels is not None:
-        if not -count <= min(channels) <= max(channels) < count:
-            raise Unsupported(f"it has channels 0 to {count - 1}, not {channels}. Check channels=.")
-        picks = tuple(channel % count for channel in channels)
-        space = {1: "gray", 3: "rgb"}.get(len(picks), "any")
-    if space == "any" and color != "any":
-        raise Unsupported(
-            f"its {len(picks)} channels are bands with no known colour. Pass color='any' to keep "
-            "them, or choose one (gray) or three (red, green, blue) with channels=."
-        )
-    if color != "any" and not space.startswith("cmyk"):
-        space, picks = ("gray", picks[:1]) if space.startswith("gray") else ("rgb", picks[:3])
-    kind = tensors.torch_dtype(stored)
-    mix = mixing.plan(space, color, len(picks), kind, white, dtype, rescale)
-    if mix.picks is not None and mix.dtype == kind:
-        picks = tuple(picks[k] for k in mix.picks)
-        return Steps(picks, None, None, len(picks), stored, picks == every)
-    table = mixing.kernel_table(kind, mix)
-    return Steps(picks, mix, table, len(mix.rows), tensors.numpy_dtype(mix.dtype), False)
+        steps.apply(pixels[None], out[None])
 
 
 def _indices(name: str, value: Any) -> tuple[int, ...] | None:

@@ -7,7 +7,8 @@ import imagecodecs
 import numpy as np
 import simplejpeg
 
-from .picture import U8, U16, Array, Damaged, Encoded, Picture, channels_first, scratch, stretched
+from .encoded import Damaged, Encoded
+from .picture import U8, U16, Array, Picture, channels_first, scratch, stretched
 from .tags import exif_orientation
 
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

@@ -5,7 +5,8 @@ import struct
 import imagecodecs
 import numpy as np
 
-from .picture import SPACES, Array, Damaged, Encoded, Picture, channels_first, stretched
+from .encoded import Damaged, Encoded
+from .picture import SPACES, Array, Picture, channels_first, stretched
 
 _CMYK = b"\x01\0\0\0\0\0\x0c"  # a colour box that names this space
 

@@ -1,65 +1,35 @@
-"""What a codec is given, and what it tells of an image before decoding it."""
+"""What a codec tells of an image before decoding it."""
 
-import io
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core import buffers
-from ..core.source import Source, address
+from ..core.syscalls import Ints
 
 Array = NDArray[Any]
 U8, U16 = np.dtype(np.uint8), np.dtype(np.uint16)
 SPACES = {1: "gray", 2: "gray_alpha", 3: "rgb", 4: "rgba"}  # by the number of channels
-
-
-class Damaged(Exception):
-    """A codec's complaint about a file. The decoder adds the file's name and the remedy."""
+BARE, PNG, TIFF = range(3)  # the kinds of `Form`
+DECODE_COST = 16  # decompressing a byte takes about as long as copying this many
 
 
 class Unsupported(Exception):
     """A sound file that cannot be decoded as asked. The message has the remedy."""
 
 
-class Encoded:
-    """A file's bytes: all of them, or the first few and the source of the rest."""
+class Form(NamedTuple):
+    """All that a kernel needs to read a file, and any other whose header says the same."""
 
-    def __init__(self, head: memoryview, source: Source | None = None) -> None:
-        self.head, self._source = head.toreadonly(), source
-        self.size = len(head) if source is None else source.size
-
-    def require(self, end: int) -> None:
-        """Raise unless the file reaches byte ``end``."""
-        if end > self.size:
-            raise Damaged(f"its data should end at byte {end:,}, but it has {self.size:,} bytes")
-
-    def at(self, offset: int, size: int) -> memoryview:
-        """``size`` bytes from ``offset``."""
-        if offset + size <= len(self.head):
-            return self.head[offset : offset + size]
-        self.require(offset + size)
-        assert self._source is not None
-        return self._source.read(offset, size).data.toreadonly()
-
-    def whole(self) -> memoryview:
-        """Every byte. They are then kept."""
-        if len(self.head) < self.size:
-            self.head = self.at(0, self.size)
-        return self.head
-
-    def read_into(self, offset: int, out: Array) -> None:
-        """Fill a contiguous uint8 array from ``offset``."""
-        if self._source is None or offset + len(out) <= len(self.head):
-            out.data[:] = self.at(offset, len(out))
-        else:
-            run = np.array([[offset], [len(out)], [address(out)]])
-            self._source.read_runs(run[0], run[1], run[2])
-
-    def file(self) -> BinaryIO:
-        """A file object, for another library."""
-        return io.BytesIO(self.head) if self._source is None else self._source.file()
+    kind: int
+    numbers: Ints  # for the kernel of that kind
+    nbytes: int  # of the samples that it writes
+    start: int  # where the first of them is
+    strides: tuple[int, int, int]
+    room: int  # how many bytes it needs to work in
+    cost: int  # in bytes copied
 
 
 class Picture(NamedTuple):
@@ -76,9 +46,10 @@ class Picture(NamedTuple):
     orientation: int = 1
     white: int | None = None  # the largest value, if it is not the dtype's
     frames: int = 1  # of an animation, of which ``read`` gives the first
+    form: Callable[[], Form | None] | None = None
 
 
-def scratch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def scratch(shape: tuple[int, ...], dtype: np.dtype[Any] = U8) -> Array:
     """Room that never leaves this process."""
     return buffers.empty(shape, dtype, scratch=True)
 

@@ -6,49 +6,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.jit import address_of, array_at, kernel
-from .picture import U8, Array, Damaged, scratch
+from .encoded import Damaged
+from .picture import Array, scratch
 
 # EXIF and TIFF orientations: the steps along rows and columns, after a transposition for 5 to 8.
 _STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
+_FORWARD, _BACKWARD = (0, 1, 2), (2, 1, 0)
 
 
 def upright(pixels: Array, orientation: int) -> Array:
-    """A view of ``(C, H, W)`` pixels, turned as an orientation tag from 2 to 8 says."""
+    """A view of ``(N, C, H, W)`` pixels, turned as an orientation tag from 2 to 8 says."""
     down, across = _STEPS[orientation]
-    return (pixels.swapaxes(1, 2) if orientation > 4 else pixels)[:, ::down, ::across]
+    return (pixels.swapaxes(2, 3) if orientation > 4 else pixels)[..., ::down, ::across]
 
 
 def copy_planes(pixels: Array, picks: tuple[int, ...], out: Array) -> None:
-    """``out[:] = pixels[picks]``, for a contiguous ``out`` of the same dtype."""
-    size, (apart, row, step) = pixels.itemsize, pixels.strides
-    if picks in ((0, 1, 2), (2, 1, 0)) and abs(apart) == size <= 2 and step in (3 * size, 4 * size):
-        start, flipped = pixels[:, :1, :1], (picks[0] == 2) != (apart < 0)
-        _split(start, min(0, 2 * apart), row, step // size, flipped, out)
+    """``out[:] = pixels[:, picks]``, for a contiguous ``(N, C, H, W)`` of the same dtype."""
+    size, (image, apart, row, step) = pixels.itemsize, pixels.strides
+    if picks in (_FORWARD, _BACKWARD) and abs(apart) == size <= 2 and step in (3 * size, 4 * size):
+        flipped, kind = (picks == _BACKWARD) != (apart < 0), "BH"[size - 1]
+        start = pixels[0, 2 * (apart < 0), 0, :1].view("B")
+        start.flags.writeable = False  # so that one kernel serves
+        _split(start, image, row, step // size, flipped, out.view(kind))
     else:
         for k, channel in enumerate(picks):
-            out[k] = pixels[channel]
+            out[:, k] = pixels[:, channel]
 
 
 @kernel
-def _split(start: Any, shift: int, stride: int, step: int, flipped: bool, out: Any) -> None:
+def _split(start: Any, image: int, stride: int, step: int, flipped: bool, out: Any) -> None:
     """Deal out the first three samples of each pixel. A constant step lets loops use vectors."""
-    height, width = out.shape[1:]
-    for y in range(height):
-        row = array_at(address_of(start) + shift + y * stride, step * width, out.dtype)
-        first, second, third = out[2 * flipped, y], out[1, y], out[2 - 2 * flipped, y]
-        if step == 3:
-            for x in range(width):
-                first[x], second[x], third[x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
-        else:
-            for x in range(width):
-                first[x], second[x], third[x] = row[4 * x], row[4 * x + 1], row[4 * x + 2]
+    height, width = out.shape[2:]
+    area = height * width
+    if stride == step * width * out.itemsize:  # rows with no gaps are as one
+        height, width = 1, area
+    for n in range(len(out)):
+        planes = array_at(address_of(out[n]), 3 * area, out.dtype)
+        for y in range(height):
+            row = array_at(address_of(start) + n * image + y * stride, step * width, out.dtype)
+            first, second = planes[2 * area * flipped + y * width :], planes[area + y * width :]
+            third = planes[2 * area * (1 - flipped) + y * width :]
+            if step == 3:
+                for x in range(width):
+                    first[x], second[x], third[x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+            else:
+                for x in range(width):
+                    first[x], second[x], third[x] = row[4 * x], row[4 * x + 1], row[4 * x + 2]
 
 
 def expand_palette(indices: Array, palette: Array, out: Array | None) -> Array:
     """The ``(C, H, W)`` colours of ``(H, W)`` indices into a ``(C, colours)`` uint8 palette."""
-    if (largest := indices.max()) >= palette.shape[1]:
-        raise Damaged(f"a pixel has colour {largest}, but the palette has {palette.shape[1]}")
-    out = scratch((len(palette), *indices.shape), U8) if out is None else out
+    if indices.dtype.kind != "u" or indices.max() >= palette.shape[1]:
+        raise Damaged(f"a pixel has colour {indices.max()}, but the palette has {palette.shape[1]}")
+    out = scratch((len(palette), *indices.shape)) if out is None else out
     _look_up(np.require(indices, None, "CW").ravel(), palette.copy(), out.reshape(len(out), -1))
     return out
 

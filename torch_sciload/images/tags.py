@@ -4,10 +4,19 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from .picture import Damaged, Encoded
+from .encoded import Damaged, Encoded
 
 _CODES = {1: "B", 2: "B", 3: "H", 4: "I", 6: "b", 7: "B", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
-_ORIENTATION = 274
+
+STRIP_OFFSETS, STRIP_SIZES, TILE_OFFSETS, TILE_SIZES, DESCRIPTION = 273, 279, 324, 325, 270
+# Every other tag that is read must be here: files that agree on these are read alike.
+MEANINGS = (
+    *(SUBFILE := 254, OLD_SUBFILE := 255, WIDTH := 256, HEIGHT := 257, BITS := 258),
+    *(COMPRESSION := 259, PHOTOMETRIC := 262, FILL_ORDER := 266, ORIENTATION := 274),
+    *(SAMPLES := 277, STRIP_ROWS := 278, PLANAR := 284, PREDICTOR := 317, PALETTE := 320),
+    *(TILE_WIDTH := 322, TILE_HEIGHT := 323, INK_SET := 332, EXTRA_SAMPLES := 338),
+    *(FORMAT := 339, DEPTH := 32997),
+)
 
 
 class Tags:
@@ -43,7 +52,7 @@ class Tags:
         raw = self.raw(tag)
         return struct.unpack(f"{self.order}{entry[2]}{_CODES[entry[1]]}", raw)
 
-    def number(self, tag: int, default: int) -> int:
+    def number(self, tag: int, default: int = 0) -> int:
         """A tag's first integer."""
         entry: Any = self._entries.get(tag)
         if entry is not None and entry[1:3] == (3, 1):  # by far the most usual
@@ -52,7 +61,7 @@ class Tags:
 
     def orientation(self) -> int:
         """From 1 to 8. Cameras write 0 for "unknown"."""
-        value = self.number(_ORIENTATION, 1)
+        value = self.number(ORIENTATION, 1)
         return value if 1 <= value <= 8 else 1
 
 

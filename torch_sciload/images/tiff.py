@@ -9,12 +9,12 @@ import imagecodecs
 import numpy as np
 
 from . import strips
-from .picture import U8, Array, Damaged, Encoded, Picture, Unsupported, channels_first, stretched
+from . import tags as tag
+from .encoded import Damaged, Encoded
+from .picture import U8, Array, Picture, Unsupported, channels_first, stretched
 from .planes import expand_palette
 from .tags import Tags, directories
 
-_SUBFILE, _OLD_SUBFILE, _PHOTOMETRIC, _DESCRIPTION = 254, 255, 262, 270
-_COLOR_MAP, _INK_SET, _EXTRA_SAMPLES, _DEPTH = 320, 332, 338, 32997
 _WHITE_IS_ZERO, _GRAY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _THUMBNAIL_OR_MASK = 0b101
 _JPEG = (6, 7, 33007, 34892)
@@ -33,13 +33,13 @@ def pictures(encoded: Encoded) -> Iterator[Picture]:
     """The pages, without thumbnails and masks. Each is parsed when it is reached."""
     left_out, count = [], 0
     for tags in directories(encoded):
-        if tags.number(_SUBFILE, 0) & _THUMBNAIL_OR_MASK or tags.number(_OLD_SUBFILE, 1) == 2:
+        if tags.number(tag.SUBFILE, 0) & _THUMBNAIL_OR_MASK or tags.number(tag.OLD_SUBFILE, 1) == 2:
             left_out.append(tags)
             continue
         layout = strips.Layout(tags)
         yield _picture(tags, layout)
         count += 1
-        if count == 1 and not tags.following and _DESCRIPTION in tags:
+        if count == 1 and not tags.following and tag.DESCRIPTION in tags:
             for page in range(1, _described_pages(tags, layout)):
                 yield _picture(tags, layout.moved(page))
     if not count and not left_out:
@@ -50,7 +50,7 @@ def pictures(encoded: Encoded) -> Iterator[Picture]:
 
 def _described_pages(tags: Tags, layout: strips.Layout) -> int:
     """ImageJ and tifffile may write one directory for a stack, and its size in the description."""
-    text, pages = bytes(tags.raw(_DESCRIPTION)), 1
+    text, pages = bytes(tags.raw(tag.DESCRIPTION)), 1
     if text.startswith(b"ImageJ=") and (found := re.search(rb"\nimages=(\d+)", text)):
         pages = int(found[1])
     elif text.startswith(b'{"shape"') and b'"truncated": true' in text:
@@ -62,13 +62,15 @@ def _described_pages(tags: Tags, layout: strips.Layout) -> int:
 
 
 def _picture(tags: Tags, layout: strips.Layout) -> Picture:
-    if tags.number(_DEPTH, 1) > 1:
+    if tags.number(tag.DEPTH, 1) > 1:
         raise Unsupported("this TIFF has a volume in each page. Save it with a page for a slice.")
-    kind, (channels, height, width) = tags.number(_PHOTOMETRIC, _GRAY), layout.shape
+    kind, (channels, height, width) = tags.number(tag.PHOTOMETRIC, _GRAY), layout.shape
     white = (1 << layout.bits) - 1 if layout.dtype.kind == "u" else None
     channels += 2 * (kind == _PALETTE)
     space = _SPACES.get((kind, channels), "any")
-    if (space.endswith("a") and 0 in tags.numbers(_EXTRA_SAMPLES)) or tags.number(_INK_SET, 1) != 1:
+    if (space.endswith("a") and 0 in tags.numbers(tag.EXTRA_SAMPLES)) or tags.number(
+        tag.INK_SET, 1
+    ) != 1:
         space = "any"  # the extra sample is a band, not alpha
 
     def read(out: Array | None, threads: int) -> Array:
@@ -81,7 +83,7 @@ def _picture(tags: Tags, layout: strips.Layout) -> Picture:
         if kind == _YCBCR and layout.planar:
             raise Unsupported("this form of YCbCr TIFF cannot be read. Save it as RGB.")
         if kind == _PALETTE:
-            palette = np.array(tags.numbers(_COLOR_MAP)).reshape(3, -1)
+            palette = np.array(tags.numbers(tag.PALETTE)).reshape(3, -1)
             palette >>= 8 * (palette.max() > 255)  # some writers store 8 bits
             colours = expand_palette(pixels[0], palette.astype(U8), out if channels == 3 else None)
             alpha = stretched(pixels[1:], white or 255)
@@ -92,4 +94,6 @@ def _picture(tags: Tags, layout: strips.Layout) -> Picture:
         return stretched(pixels, white or 255)
 
     dtype, largest = (U8, None) if kind == _PALETTE else (layout.dtype, white and max(white, 255))
-    return Picture((channels, height, width), dtype, space, read, tags.orientation(), largest)
+    plain = kind not in (_WHITE_IS_ZERO, _PALETTE, _YCBCR)
+    shape, form = (channels, height, width), layout.form if plain else None
+    return Picture(shape, dtype, space, read, tags.orientation(), largest, 1, form)

@@ -4,7 +4,8 @@ import struct
 
 import imagecodecs
 
-from .picture import SPACES, U8, Array, Encoded, Picture, channels_first
+from .encoded import Encoded
+from .picture import SPACES, U8, Array, Picture, channels_first
 from .tags import exif_orientation
 
 

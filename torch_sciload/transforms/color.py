@@ -49,7 +49,9 @@ def convert_color(
     axis = sample_layout(layout, sample_ndim(batch)).find("C") + 1
     stored = batch.dtype
     if bits is not None and (stored.is_signed or not 1 < bits <= 8 * stored.itemsize):
-        raise UsageError(f"bits is {bits} for {stored}. Give 2 or more of an unsigned dtype's bits.")
+        raise UsageError(
+            f"bits is {bits} for {stored}. Give 2 or more of an unsigned dtype's bits."
+        )
     white = None if bits is None else (1 << bits) - 1
     if not isinstance(dtype, torch.dtype | None):
         dtype = tensors.torch_dtype(dtype)

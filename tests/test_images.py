@@ -1,0 +1,209 @@
+import itertools
+import pickle
+import zlib
+
+import imagecodecs
+import numpy as np
+import pytest
+import torch
+from image_files import chunk, lossless, noise, pillow, planes, png, pnm, tiff
+from PIL import Image, ImageOps
+from torch.utils.data import DataLoader
+
+import torch_sciload as sl
+from torch_sciload.images.decoder import Decoder
+from torch_sciload.transforms.color import convert_color
+
+RGB = noise((19, 21, 3))
+
+
+def decode(data, **options):
+    return sl.decode_images([data], **options)[0].numpy()
+
+
+def same(found, expected, note=""):
+    np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), note, strict=True)
+
+
+def save(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_bytes(data)
+    return [folder / name for name in files]
+
+
+@pytest.mark.parametrize("stored", [np.uint8, np.uint16])
+@pytest.mark.parametrize("source", ["gray", "rgb"])
+def test_every_lossless_format_gives_the_same_tensor(device, source, stored):
+    pixels = noise((19, 21, 3)[: 2 + (source == "rgb")], stored)
+    files, batch = lossless(pixels), torch.from_numpy(planes(pixels))[None]
+    for color in "rgb", "bgr", "gray", "ycbcr":
+        for dtype in None, torch.uint8, torch.uint16, torch.float32, torch.bfloat16:
+            expected = convert_color(batch, source, color, dtype=dtype)[0].float()
+            found = sl.decode_images(files.values(), color=color, dtype=dtype, device=device)
+            assert (found.dtype, found.device.type) == (dtype or batch.dtype, device.type)
+            for name, image in zip(files, found, strict=True):
+                same(image.float().cpu(), expected, f"{name} {color} {dtype}")
+
+
+def test_conversion_is_left_to_the_device():
+    files = [pillow(RGB, "PNG")] * 6 + [pillow(RGB[:5, :, 0], "PNG"), pillow(RGB, "JPEG", "CMYK")]
+    found = sl.decode_images(files, color="ycbcr", dtype="float16", device="meta")
+    assert (found.device.type, found.dtype) == ("meta", torch.float16)
+    assert found.shapes == [(3, 19, 21)] * 6 + [(3, 5, 21), (3, 19, 21)]
+
+
+def test_alpha_is_dropped_and_palettes_are_expanded():
+    rgba = noise((9, 8, 4))
+    for kind, mode in itertools.product(["PNG", "TIFF"], ["RGBA", "LA", "P", "1"]):
+        image = Image.fromarray(rgba[..., :3] if mode in "P1" else rgba).convert(mode)
+        data = pillow(rgba[..., :3] if mode in "P1" else rgba, kind, mode)
+        same(decode(data), planes(np.asarray(image.convert("RGB"))), f"{kind} {mode}")
+    same(decode(pillow(rgba, "PNG"), color="any"), planes(rgba))
+    cmyk = Image.fromarray(RGB).convert("CMYK")
+    same(decode(pillow(RGB, "TIFF", "CMYK")), planes(np.asarray(cmyk.convert("RGB"))))
+
+
+def test_a_dtype_rescales_by_the_true_bit_depth():
+    pixels = np.array([[0, 1, 2048, 4095]] * 8, np.uint16)
+    for data in pnm(pixels, 4095), imagecodecs.jpeg2k_encode(pixels, bitspersample=12):
+        same(decode(data, color="any")[0], pixels)
+        same(decode(data, color="gray", dtype="float32")[0], pixels / np.float32(4095))
+        assert decode(data, color="gray", dtype="uint8")[0, 0].tolist() == [0, 0, 128, 255]
+        same(decode(data, color="any", dtype="int64", rescale=False)[0], pixels.astype(np.int64))
+
+
+def test_signed_and_float_samples_keep_their_values():
+    for stored in np.int16, np.float32:
+        pixels = noise((5, 6), stored)
+        same(decode(tiff(pixels), color="gray", dtype="float64")[0], pixels.astype(np.float64))
+        with pytest.raises(sl.DataError, match="Image 0.*uint8 cannot hold"):
+            decode(tiff(pixels), dtype="uint8")
+
+
+def test_two_depths_in_one_batch_name_the_remedy(tmp_path):
+    files = {"a.png": pillow(RGB, "PNG"), "b.tif": tiff(RGB.astype(np.uint16) * 257)}
+    with pytest.raises(sl.SciloadError, match="dtype="):
+        sl.decode_images(files.values())
+    with pytest.raises(sl.SciloadError, match="(?s)b.tif.*dtype="):
+        next(iter(DataLoader(sl.ImageDataset(save(tmp_path, files)), 2)))
+    same(*sl.decode_images(files.values(), dtype="float32"))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_unless_turned_off(orientation):
+    image = Image.fromarray(RGB)
+    (exif := image.getexif())[274] = orientation
+    text = b"\nexif\n 9\n" + exif.tobytes().hex().encode()
+    note = chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(text))
+    files = [
+        pillow(RGB, "PNG", exif=exif),
+        png(np.insert(RGB.reshape(19, -1), 0, 0, 1), 21, kind=2, extra=note),
+        pillow(RGB, "WEBP", exif=exif, lossless=True),
+        tiff(RGB, extratags=[(274, "H", 1, orientation)]),
+    ]
+    expected = planes(np.asarray(ImageOps.exif_transpose(image)))
+    for data in files:
+        for image in sl.decode_images([data] * 6):
+            same(image, expected)
+        same(decode(data, orient=False), planes(RGB))
+    photo = pillow(RGB, "JPEG", exif=exif)
+    flat = Image.fromarray(decode(photo, orient=False).transpose(1, 2, 0))
+    flat.getexif()[274] = orientation
+    same(decode(photo), planes(np.asarray(ImageOps.exif_transpose(flat))))
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("kind", [0, 2, 4, 6])
+def test_png_filters_are_undone_as_libpng_undoes_them(bits, kind):
+    for seed, width in enumerate([1, 2, 3, 5, 17, 64] * 3):
+        rows = noise((12, 1 + width * {0: 1, 2: 3, 4: 2, 6: 4}[kind] * bits // 8), seed=seed)
+        rows[:, 0] = np.random.default_rng(seed).integers(0, 5, 12)
+        data = png(rows, width, bits, kind)
+        same(decode(data, color="any"), planes(imagecodecs.png_decode(data)))
+
+
+def test_only_the_first_frame_of_an_animation_is_read_and_only_when_asked():
+    more = {"save_all": True, "append_images": [Image.fromarray(255 - RGB)], "lossless": True}
+    for data in pillow(RGB, "PNG", **more), pillow(RGB, "WEBP", **more), pnm(RGB) * 2:
+        with pytest.raises(sl.DataError, match="2 frames"):
+            decode(data)
+        same(decode(data, pages=0), planes(RGB))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"color": "bgr", "dtype": "float32"}, {"color": "any", "threads": 2}]
+)
+@pytest.mark.parametrize("shape", [(19, 21), (19, 21, 3), (150, 161, 3)])
+def test_files_of_one_form_are_read_together_and_others_are_noticed(
+    tmp_path, monkeypatch, shape, options
+):
+    calls, general = [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *a: calls.append(1) or general(*a))
+    sets = [lossless(noise(shape, seed=seed)) for seed in range(6)]
+    odd = lossless(noise((shape[1], shape[0], *shape[2:])))  # as many bytes, in another shape
+    for name in odd:
+        files = [files[name] for files in sets] + [odd[name], sets[0]["a.png"]]
+        expected = [decode(data, **options) for data in files]
+        paths = save(tmp_path, {f"{k}{name}": data for k, data in enumerate(files)})
+        dataset = sl.ImageDataset(paths, **options)
+        dataset.__getitems__([0, 1])
+        calls.clear()
+        found = [sample["image"] for sample in dataset.__getitems__(range(8))]
+        quick = name not in ("packbits.tif", "bigtiff.tif", "a.jp2", "a.webp", "a.bmp")
+        assert not quick or len(calls) <= 2, name
+        for images in found, sl.decode_images(files, **options):
+            for image, pixels in zip(images, expected, strict=True):
+                same(image, pixels, name)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_class_folders_give_labels(tmp_path, workers):
+    names = ["dog/1.PNG", "cat/deep/2.bmp", "cat/3.jpg", "cat/.hidden.png", "cat/notes.txt"]
+    save(tmp_path, {name: pillow(RGB, "PNG") for name in names})  # the content decides
+    dataset = pickle.loads(pickle.dumps(sl.ImageDataset(tmp_path, labels="folders")))
+    (batch,) = DataLoader(dataset, 3, num_workers=workers)
+    assert (dataset.classes, batch["label"].tolist()) == (["cat", "dog"], [0, 0, 1])
+    same(batch["image"], np.stack([planes(RGB)] * 3))
+    with pytest.raises(sl.UsageError, match="no class folder"):
+        sl.ImageDataset(tmp_path / "cat", labels="folders")
+
+
+def test_bytes_can_be_decoded_after_batching(tmp_path):
+    dataset = sl.ImageDataset(save(tmp_path, lossless(RGB)), decode=False)
+    (batch,) = DataLoader(dataset, 99, collate_fn=sl.Collate(ragged=["image"]))
+    same(sl.decode_images(batch["image"]).stack(), np.stack([planes(RGB)] * len(dataset)))
+
+
+def test_remote_files_match_local_ones(tmp_path):
+    from servers import serving
+
+    large = noise((3, 1200, 1200), np.uint16)
+    files = lossless(RGB) | {"large.tif": tiff(large, photometric="minisblack", compression="lzw")}
+    save(tmp_path, files)
+    with serving(tmp_path) as server:
+        urls = [f"{server.url}/{name}" for name in files]
+        dataset = sl.ImageDataset(urls[:-1])
+        for _ in range(2):
+            (batch,) = DataLoader(dataset, 99)
+            same(batch["image"], np.stack([planes(RGB)] * len(dataset)))
+        same(sl.ImageDataset(urls[-1], color="any", pages=2)[0]["image"][0], large[2])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"color": "hsv"}, "Choose from"),
+        ({"pages": "first"}, "pages is"),
+        ({"pages": []}, "pages is"),
+        ({"channels": 1.5}, "channels is"),
+        ({"dtype": "int64"}, "rescale=False"),
+        ({"encoded": ["a.png"]}, "use ImageDataset"),
+        ({"encoded": []}, "empty"),
+        ({"encoded": [b""]}, "it is empty"),
+        ({"encoded": [b"GIF89a"]}, "not an image"),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, message):
+    with pytest.raises(sl.SciloadError, match=message):
+        sl.decode_images(**{"encoded": [pillow(RGB, "PNG")], **arguments})

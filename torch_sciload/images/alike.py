@@ -1,0 +1,85 @@
+"""Reading many files that have one `Form`, with no Python between them.
+
+The first such file is decoded in the general way, which decides what it means. A kernel then reads
+each file whose header says the same, and leaves any other, or any failure, to the general way.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.jit import address_of, array_at, kernel
+from ..core.syscalls import Bytes, Ints, close, open_path, read_at, stamp_of
+from . import blocks, lzw, png
+from .encoded import HANDLE, HEAD, HELD, SIZE
+from .picture import BARE, PNG, Array, Form, scratch
+from .strips import MOST_ALIKE_BLOCKS
+
+_HEAD_BYTES, _FIRST_BYTES = 1 << 14, 1 << 9  # a small file is read whole; of others, a header
+_WORDS = 4 + lzw.TABLE_WORDS + blocks.MARK_WORDS + 2 * MOST_ALIKE_BLOCKS
+
+
+class Packed(NamedTuple):
+    """Byte strings in one array: paths that end in NUL, or the contents of files."""
+
+    data: Bytes
+    starts: Ints
+    chosen: Ints  # the string for each position of the batch
+    paths: bool
+
+
+def read(files: Packed, positions: slice, form: Form, out: Bytes) -> Array:
+    """Fill the rows of ``out`` with stored samples. Returns which of them were filled."""
+    done, room = np.zeros(len(out), bool), scratch((8 * _WORDS + _HEAD_BYTES + form.room,))
+    chosen = files.chosen[positions]
+    _read(files.data, files.starts, chosen, files.paths, form.kind, form.numbers, room, out, done)
+    return done
+
+
+@kernel
+def _read(
+    data: Bytes,
+    starts: Ints,
+    chosen: Ints,
+    paths: bool,
+    kind: int,
+    numbers: Ints,
+    room: Bytes,
+    out: Bytes,
+    done: Array,
+) -> None:
+    words, rest = array_at(address_of(room), _WORDS, np.int64), room[8 * _WORDS :]
+    file, words = words[:4], words[4:]
+    for k, index in enumerate(chosen):
+        handle, start, stamp, sound = -1, address_of(data) + starts[index], (0, 0, 0), True
+        size = held = starts[index + 1] - starts[index]
+        if paths:
+            handle = open_path(start) if data[starts[index]] == ord("/") else -1
+            if handle < 0:
+                continue
+            stamp, start = stamp_of(handle), address_of(rest)
+            size = stamp[0]
+            held = size if size <= _HEAD_BYTES else _FIRST_BYTES
+            sound = size > 0 and read_at(handle, start, held, 0)
+        file[HANDLE], file[SIZE], file[HEAD], file[HELD] = handle, size, start, held
+        if sound and kind == BARE:
+            done[k] = _read_bare(file, numbers, out[k])
+        elif sound and kind == PNG:
+            done[k] = png.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
+        elif sound:
+            done[k] = blocks.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
+        if paths:
+            done[k] &= stamp_of(handle) == stamp
+            close(handle)
+
+
+@kernel
+def _read_bare(file: Ints, numbers: Ints, out: Bytes) -> bool:
+    """The numbers are the file's size, the width of words to swap, and every byte of its header."""
+    header, head = numbers[2:], array_at(file[HEAD], file[HELD], np.uint8)
+    if file[SIZE] != numbers[0] or len(head) < len(header):
+        return False
+    for k in range(len(header)):
+        if head[k] != header[k]:
+            return False
+    return blocks.read_run(file, len(header), numbers[1], out)
