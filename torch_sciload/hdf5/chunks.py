@@ -22,6 +22,7 @@ from .files import is_versioned
 from .headers import Read
 
 KEPT_BYTES = 64 << 20
+_DECODE_COST = 8  # how many times slower than copying
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
 
 
@@ -81,8 +82,11 @@ class Chunked:
         """Fill the boxes, which lie within the dataset. Each chunk is decoded once."""
         kind = self.plan.kind
         shared = kind.stacked and kind.chunks[0] > 1
-        if boxes.shape[1:] == kind.chunks[1:] == self.shape[1:] and boxes.shape[0] == 1:
-            if shared and not kind.filters and self._read_unfiltered(boxes, thread_count):
+        if boxes.shape[1:] == kind.chunks[1:] == self.shape[1:]:
+            if boxes.shape[0] == kind.chunks[0] == (1 if kind.stacked else self.shape[0]):
+                if self._read_whole_chunks(boxes, thread_count):
+                    return
+            elif shared and not kind.filters and self._read_unfiltered(boxes, thread_count):
                 return
         keep = shared and is_versioned(self.source)
         read_blocks(
@@ -105,6 +109,21 @@ class Chunked:
     def _announce(self, numbers: Ints) -> None:
         entries, _ = self._find(numbers)
         self.source.prefetch(entries[:, 0], entries[:, 1])
+
+    def _read_whole_chunks(self, boxes: Boxes, thread_count: int) -> bool:
+        """Decode each box, which is one chunk, in place. False if a chunk is wanted twice."""
+        numbers, size = boxes.starts[:, 0], self.plan.nbytes
+        if len(set(numbers.tolist())) < len(numbers):
+            return False
+        if self.source.handle < 0:
+            self._announce(numbers)
+
+        def read(some: slice) -> None:
+            self._decode(numbers[some], boxes.addresses[some], size)
+
+        cost = len(numbers) * size * (_DECODE_COST if self.plan.kind.filters else 1)
+        threads.run(read, threads.split(len(numbers), cost, 4 * thread_count - 3), thread_count)
+        return True
 
     def _read_unfiltered(self, boxes: Boxes, thread_count: int) -> bool:
         """Read rows out of larger chunks. False if some chunk is absent or of the wrong size."""
