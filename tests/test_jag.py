@@ -85,7 +85,7 @@ def test_filters_exclude_by_name_and_by_prefix_and_length(corpus):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("shape", [(4, 8, 8), (4, 3, 7), (3, 16, 9), (1, 20, 20), (5, 1, 1)])
+@pytest.mark.parametrize("shape", [(4, 70, 71), (4, 3, 7), (3, 90, 99), (1, 20, 20), (5, 1, 1)])
 def test_images_are_reordered_and_normalized_in_float32(tmp_path, shape, channels_last):
     paths = write_bundles(tmp_path, 2, 3, image_shape=shape)
     terms = np.random.default_rng(0).uniform(0.5, 30, (shape[0], 2))
@@ -105,7 +105,8 @@ def test_images_are_reordered_and_normalized_in_float32(tmp_path, shape, channel
         batch = everything(dataset)
         assert batch["images"].dtype == dtype
         assert_array_equal(batch["images"], expected)
-        assert_allclose(dataset.denormalize(batch)["images"].sum(), stored.sum(), atol=1e-2)
+        back = dataset.denormalize(batch)["images"]
+        assert_allclose(back if channels_last else back.movedim(2, 4), stored, atol=1e-5)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -22,6 +22,8 @@ from .reader import Found
 
 Floats = NDArray[np.float32]
 
+_PIECE_VALUES = 1 << 14  # read at once, and still in the cache when they are arranged
+
 
 class Filler:
     """Puts samples into a batch. The fields that it needs are `paths`, in that order.
@@ -52,9 +54,11 @@ class Filler:
             shape = schema.shapes.get(name, (schema.sizes[name],))
             self._outputs[name] = shape, np.dtype("f8" if wide else "f4"), schema.places(name)
         self._image_size = math.prod(schema.image_shape)
-        repeats = self._image_size // schema.image_shape[0] if schema.channels_last else 1
+        channels = schema.image_shape[0]
+        pixels = max(1, min(self._image_size, _PIECE_VALUES) // channels)
+        self._piece, repeats = pixels * channels, pixels if schema.channels_last else 1
         self._image_terms = [
-            np.tile(terms["images"].astype(np.float32), repeats if self.views else 1)
+            np.tile(terms["images"].astype(np.float32), repeats)
             for terms in (schema.scale, schema.bias)
         ]
 
@@ -88,7 +92,7 @@ class Filler:
         starts = address(out) + out.strides[0] * found.positions[:, None]
         targets = starts + 4 * size * np.arange(self.views)
         if out.dtype == np.float32 and stored == {("plain", "<f4", size)}:
-            self._arrange(found, found.handles, found.offsets(range(self.views)), targets)
+            self._run(found, found.handles, found.offsets(range(self.views)), targets)
             return
         for view in range(self.views):
             values = _values(found, self.groups, view, self.paths[view], size)
@@ -97,21 +101,21 @@ class Filler:
             else:
                 sources = address(values) + values.strides[0] * np.arange(len(values))[:, None]
                 if out.dtype == np.float32:
-                    self._arrange(found, None, sources, targets[:, [view]])
+                    self._run(found, None, sources, targets[:, [view]])
                     continue
                 done = buffers.empty(values.shape, np.float32, scratch=True)
-                self._arrange(found, None, sources, sources - address(values) + address(done))
+                self._run(found, None, sources, sources - address(values) + address(done))
                 values = done
             out[found.positions, view * size : (view + 1) * size] = values
 
-    def _arrange(self, found: Found, handles: Ints | None, sources: Ints, targets: Ints) -> None:
+    def _run(self, found: Found, handles: Ints | None, sources: Ints, targets: Ints) -> None:
         """Run the kernel on the threads. Without handles, the sources are addresses in memory."""
         size, (scale, bias) = self._image_size, self._image_terms
 
         def work(rows: slice) -> None:
             files = np.empty(0, np.int64) if handles is None else handles[rows]
-            scratch = buffers.empty((size,), np.float32, scratch=True)
-            failed = _arrange_images(files, sources[rows], targets[rows], scratch, scale, bias)
+            scratch, last = np.empty(self._piece, np.float32), self.schema.channels_last
+            failed = _arrange(files, sources[rows], targets[rows], size, scratch, scale, bias, last)
             if failed >= 0:
                 row, view = divmod(failed, sources.shape[1])
                 raise found.failure(rows.start + row, int(sources[rows][row, view]) + 4 * size)
@@ -189,38 +193,55 @@ def _where(found: Found, groups: Groups, row: int, path: str) -> str:
 
 
 @kernel
-def _arrange_images(
-    handles: Ints, sources: Ints, targets: Ints, scratch: Floats, scale: Floats, bias: Floats
+def _arrange(
+    handles: Ints,
+    sources: Ints,
+    targets: Ints,
+    size: int,
+    scratch: Floats,
+    scale: Floats,
+    bias: Floats,
+    channels_last: bool,
 ) -> int:
-    """Read and arrange ``(samples, views)`` images. Returns the first that failed, or -1."""
-    size = len(scratch)
+    """Read and normalize ``(samples, views)`` images. Returns the first that failed, or -1.
+
+    There is a scale for each channel or, with ``channels_last``, for each value of the scratch.
+    """
     for row in range(sources.shape[0]):
         for view in range(sources.shape[1]):
-            start = sources[row, view]
-            if len(handles):
-                if not read_at(handles[row], address_of(scratch), 4 * size, start):
-                    return int(row * sources.shape[1] + view)
-                start = address_of(scratch)
             out = array_at(targets[row, view], size, np.float32)
-            _arrange(array_at(start, size, np.float32), out, scale, bias)
+            for done in range(0, size, len(scratch)):
+                start, count = sources[row, view] + 4 * done, min(len(scratch), size - done)
+                if len(handles):
+                    if not read_at(handles[row], address_of(scratch), 4 * count, start):
+                        return int(row * sources.shape[1] + view)
+                    start = address_of(scratch)
+                piece = array_at(start, count, np.float32)
+                if channels_last:
+                    rest = out[done:]
+                    for i in range(count):
+                        rest[i] = piece[i] * scale[i] + bias[i]
+                else:
+                    _split(piece, out[done // len(scale) :], size // len(scale), scale, bias)
     return -1
 
 
 @kernel
-def _arrange(image: Floats, out: Floats, scale: Floats, bias: Floats) -> None:
-    """Split interleaved channels into planes. With a scale for every value, nothing moves."""
+def _split(piece: Floats, out: Floats, plane: int, scale: Floats, bias: Floats) -> None:
+    """Deal interleaved channels to planes that start ``plane`` values apart."""
     channels = len(scale)
-    pixels = len(image) // channels
-    if pixels == 1:
-        for i in range(channels):
-            out[i] = image[i] * scale[i] + bias[i]
+    if channels == 4:  # spelled out, so that the compiler makes one pass with vectors
+        out1, out2, out3 = out[plane:], out[2 * plane :], out[3 * plane :]
+        scale0, scale1, scale2, scale3 = scale[0], scale[1], scale[2], scale[3]
+        bias0, bias1, bias2, bias3 = bias[0], bias[1], bias[2], bias[3]
+        for i in range(len(piece) // 4):
+            out[i] = piece[4 * i] * scale0 + bias0
+            out1[i] = piece[4 * i + 1] * scale1 + bias1
+            out2[i] = piece[4 * i + 2] * scale2 + bias2
+            out3[i] = piece[4 * i + 3] * scale3 + bias3
         return
     for channel in range(channels):
-        plane, values = out[channel * pixels :], image[channel:]
+        target, values = out[channel * plane :], piece[channel:]
         times, plus = scale[channel], bias[channel]
-        if channels == 4:  # a constant stride lets the compiler use vectors
-            for i in range(pixels):
-                plane[i] = values[4 * i] * times + plus
-        else:
-            for i in range(pixels):
-                plane[i] = values[np.uint64(channels * i)] * times + plus
+        for i in range(len(piece) // channels):
+            target[i] = values[np.uint64(channels * i)] * times + plus

@@ -1,8 +1,10 @@
 """The open JAG 10K set: three ``.npy`` files of rows, read as if they were bundles."""
 
+import contextlib
+import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,7 +85,7 @@ class _Header(NamedTuple):
         except Exception as error:  # NumPy evaluates the header, and that can fail in many ways
             raise DataError(f"{source.name}: not a .npy file: {error}. Get a new copy.") from None
         shape, _, dtype = header
-        if dtype.kind not in "fiu" or len(shape) < 2 or min(shape) < 1:
+        if dtype.kind not in "fiu" or dtype.itemsize > 8 or len(shape) < 2 or min(shape) < 1:
             raise DataError(f"{source.name}: it holds {dtype} {shape}. Give rows of numbers.")
         source.require(file.tell(), math.prod(shape) * dtype.itemsize)
         return cls(*header, file.tell(), source.stamp)
@@ -127,43 +129,79 @@ class NpyReader:
 
         def read(_: int, positions: Ints) -> None:
             assert isinstance(self.groups, Rows)
-            rows = self.groups.rows[indices[positions]]
-            tables = {number: self._read(number, rows) for number in dict(self._fields)}
-            columns = [
-                tables[number] if k is None else tables[number].reshape(len(rows), -1)[:, k]
-                for number, k in self._fields
-            ]
-            use(_Found(positions, indices[positions], columns, batch.threads))
+            chosen = indices[positions]
+            with contextlib.ExitStack() as stack:
+                tables = {}
+                for number in dict(self._fields):
+                    source = stack.enter_context(self.groups.files.open(number))
+                    header = self._header(number, source)
+                    tables[number] = _Table(source, header, self.groups.rows[chosen])
+                fields = [(tables[number], column) for number, column in self._fields]
+                use(_Found(positions, chosen, fields, batch.threads))
 
         batch.each_group(np.zeros(len(indices), np.int64), read)
 
-    def _read(self, number: int, rows: Ints) -> NDArray[Any]:
-        with self.groups.files.open(number) as source:
-            if (header := self._headers[number]).stamp != source.stamp:
-                if (new := _Header.of(source)).shape != header.shape:
-                    raise DataError(f"{source.name}: its shape has changed. Open the set again.")
-                header = self._headers[number] = new
-            (length, *shape), item = header.shape, header.dtype.itemsize
-            out = buffers.empty((len(rows), *shape), header.dtype.newbyteorder("="), scratch=True)
-            size, firsts = out[0].nbytes, rows * out[0].size
-            if header.fortran:
-                steps = np.arange(out[0].size).reshape(shape, order="F").ravel() * length
-                size, firsts = item, (rows[:, None] + steps).ravel()
-            targets = address(out) + size * np.arange(len(firsts))
-            sizes, swap = np.full(len(firsts), size), 1 if header.dtype.isnative else item
-            source.read_runs(header.start + item * firsts, sizes, targets, swap)
+    def _header(self, number: int, source: Source) -> _Header:
+        if self._headers[number].stamp != source.stamp:
+            if (new := _Header.of(source)).shape != self._headers[number].shape:
+                raise DataError(f"{source.name}: its shape has changed. Make the dataset again.")
+            self._headers[number] = new
+        return self._headers[number]
+
+
+class _Table:
+    """Some rows of an open file."""
+
+    def __init__(self, source: Source, header: _Header, rows: Ints) -> None:
+        self.source, self.header, self.rows = source, header, rows
+        self.size = math.prod(header.shape[1:]) * header.dtype.itemsize
+        self.offsets = header.start + rows * self.size  # in C order
+        self.cell = Kind("inline", True, (), header.dtype.str)
+        self.whole = Kind(
+            "h5py" if header.fortran else "plain", True, header.shape[1:], self.cell.dtype
+        )
+
+    @functools.cached_property
+    def values(self) -> NDArray[Any]:
+        (length, *shape), fortran, dtype, start, _ = self.header
+        out = buffers.empty(
+            (len(self.rows), math.prod(shape)), dtype.newbyteorder("="), scratch=True
+        )
+        size, offsets = self.size, self.offsets
+        if fortran:
+            steps = np.arange(out.shape[1]).reshape(shape, order="F").ravel() * length
+            size, offsets = (
+                dtype.itemsize,
+                start + (self.rows[:, None] + steps).ravel() * out.itemsize,
+            )
+        targets = address(out) + size * np.arange(len(offsets))
+        swap = 1 if dtype.isnative else dtype.itemsize
+        self.source.read_runs(offsets, np.full(len(offsets), size), targets, swap)
         return out
 
 
 class _Found:
-    """As much of a `Found` as is needed for fields that are already in memory."""
+    """As much of a `Found` as `Filler` uses. Only the first field can be an image."""
 
     def __init__(
-        self, positions: Ints, indices: Ints, columns: list[NDArray[Any]], threads: int
+        self, positions: Ints, indices: Ints, fields: list[tuple[_Table, int | None]], threads: int
     ) -> None:
         self.positions, self.indices, self.threads = positions, indices, threads
-        self.kinds = [Kind("inline", True, c.shape[1:], c.dtype.str) for c in columns]
-        self.column = columns.__getitem__
+        self._fields, self._images = fields, fields[0][0]
+        self.kinds = [table.whole if column is None else table.cell for table, column in fields]
+        self.handles = np.full(len(indices), self._images.source.handle)
 
-    def numbers(self, fields: Iterable[int]) -> NDArray[np.float64]:
-        return np.stack(list(map(self.column, fields)), 1, dtype=np.float64)
+    def column(self, field: int) -> NDArray[Any]:
+        table, column = self._fields[field]
+        return table.values if column is None else table.values[:, column]
+
+    def numbers(self, fields: range) -> NDArray[np.float64]:
+        return np.array(list(map(self.column, fields)), np.float64).T
+
+    def offsets(self, _: range) -> Ints:
+        images = self._images
+        images.source.prefetch(images.offsets, np.full(len(images.rows), images.size))
+        return images.offsets.reshape(-1, 1)
+
+    def failure(self, _: int, end: int) -> BaseException:
+        return self._images.source.failure(end)

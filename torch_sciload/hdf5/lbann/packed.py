@@ -110,18 +110,18 @@ def _apply(rule: Rule, values: NDArray[Any] | str, packed: bool) -> Any:
         raise DataError(f"is stored as {stored}, with its channel first. Correct the layout")
     last = not is_planar and rule.stored_last is not False
     pixels = size // channels
-    values = values.reshape((count, pixels, channels) if last else (count, channels, pixels))
     if rule.scale:
         if values.dtype.kind != "f":
             raise DataError(f"is {values.dtype}, which cannot be scaled. Coerce it to float")
-        terms = (np.reshape(t, -1 if last else (-1, 1)) for t in (rule.scale, rule.bias))
-        values, lost = scaled(values, next(terms), next(terms), values.dtype)
+        scale, bias = (np.tile if last else np.repeat)([rule.scale, rule.bias], pixels).reshape(
+            2, -1
+        )
+        values, lost = scaled(values.reshape(count, size), scale, bias, values.dtype)
         if lost:
             raise DataError(f"is too large for {values.dtype} once scaled. Coerce it to double")
     moved = last and rule.to_first and channels > 1
-    values = values.swapaxes(1, 2) if moved else values
-    if not rule.dims:
-        return values.reshape(count, *((size,) if moved else stored))
-    return values.reshape(
-        count, *(planar if moved or not last or channels == 1 else (*rule.dims, channels))
-    )
+    if moved:
+        values, stored = values.reshape(count, pixels, channels).swapaxes(1, 2), (size,)
+    if rule.dims:
+        stored = planar if moved or not last or channels == 1 else (*rule.dims, channels)
+    return values.reshape(count, *stored)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.dataset import check_choice, checked_indices
+from ...core.concat import checked_indices
+from ...core.dataset import check_choice
 from ...core.errors import DataError, UsageError
 from ...core.files import FileList, PathLike, is_url
 from ..groups import Groups, root_children
