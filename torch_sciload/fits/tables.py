@@ -1,0 +1,271 @@
+"""A dataset of the rows of FITS tables, or of whole tables."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..core.batch import Batch, Column
+from ..core.dataset import Options, SampleDataset, check_choice, logger, output_dtypes
+from ..core.errors import DataError, UsageError
+from ..core.files import Files, find_files
+from ..core.jit import address_of, copy_bytes, kernel
+from ..core.labels import Labels, LabelsLike
+from ..core.source import LocalSource
+from ..core.syscalls import Bytes, Ints
+from .cards import CARD, word_at, word_of
+from .cells import END, FILE, ROWS, START, Layout, Reading, Unread
+from .fields import BadCell, column_names, fields_of, table_size
+from .hdus import FITS, FitsFile, Hdu
+from .keywords import Header, keywords_of
+from .selectors import Selector, checked
+
+Columns = str | Sequence[str] | Mapping[str, str] | None
+
+# A file's entry in the index is the span of its whole table, and then these.
+_STRIDE, _LAYOUT, _ACCESS = range(END + 1, END + 4)
+_UNSEEN, _BY_NAME, _THROUGH_SOURCE = range(3)
+_MOST_HEADERS = 256
+_STEMS = tuple(
+    word_of(stem) & 0xFFFFFFFF
+    for stem in ("XTEN", "TFIE", "TTYP", "TFOR", "TDIM", "TSCA", "TZER", "TNUL", "TBCO", "CONT")
+)
+
+
+class FitsTableDataset(SampleDataset):
+    """One sample for each row of the files' tables, or for each table: a dict of its columns.
+
+    A cell has the shape that TFORM and TDIM give it, and a whole column one more axis, in front.
+    Its dtype is the stored one; float64 if it is scaled; bool for logicals and bits. Text is a
+    ``str``, with a line for each string if there are several. Variable-length columns, and tables
+    of different lengths, need ``Collate(ragged=...)`` or ``Collate(pad=...)``.
+
+    Args:
+        files: A file, a directory, a glob, a text file of paths, or a sequence of those.
+        columns: A column's name in any letter case, a list of them, or a dict of them by output
+            name. None takes every column of the first table.
+        hdu: An index from 0, an EXTNAME or ``(EXTNAME, EXTVER)``. None takes the first table.
+        samples: ``"rows"``, or ``"files"`` for a whole table as one sample.
+        nulls: By output name, the number that a null becomes. By default an integer column that
+            declares TNULL is float32 or float64 with NaN, but a null in a 64-bit or a logical
+            column is an error.
+        header: Keywords by output name, looked up in the table's HDU and then the primary, or
+            given as ``(HDU, keyword)``. Numbers are float64 scalars, and text is ``str``.
+        labels: The output ``"label"``, one for each file: an array in the order of ``files``, or
+            a function of a path.
+        storage_options: For fsspec, when ``files`` has URLs.
+        options: ``dtype``, ``transform``, ``threads``, ``cache``, ``cache_bytes`` and ``on_error``.
+
+    Attributes:
+        skipped_files: By path, why ``on_error="skip"`` left out a file that it could not count.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        columns: Columns = None,
+        *,
+        hdu: Selector = None,
+        samples: Literal["rows", "files"] = "rows",
+        nulls: Mapping[str, float] | None = None,
+        header: Header | None = None,
+        labels: LabelsLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_choice("samples", samples, ["rows", "files"])
+        self.files = found = find_files(files, FITS, storage_options)
+        self._hdu, self._whole, self._nulls = checked(hdu), samples == "files", _fills(nulls)
+        self._labels = None if labels is None else Labels(labels, found)
+        self.classes = self._labels and self._labels.classes
+        skip = options.get("on_error") == "skip"
+        self._columns = _outputs_of(columns) if columns is not None else self._every_column(skip)
+        for name in self._nulls:
+            check_choice("An output that nulls names", name, list(self._columns))
+        outputs = [*self._columns, *(header or ()), *["label"] * (labels is not None)]
+        dtypes = output_dtypes(options.get("dtype"), outputs).items()
+        integers = [n for n, kind in dtypes if not (kind.is_floating_point or kind.is_complex)]
+        self._keywords = keywords_of(header, 0, integers)
+        self._index = np.zeros((len(found), _ACCESS + 1), np.int64)
+        self._values: dict[int, list[Any]] = {}  # of the keywords, by file
+        self._layouts: dict[int, Layout] = {}
+        self._headers: dict[tuple[int, bytes], int] = {}
+        self.skipped_files: dict[str, str] = {}
+        self._firsts = np.arange(len(found) + 1)
+        if not self._whole:
+            self._count_rows(skip)
+        super().__init__(found, outputs, self._firsts[-1], **options)
+
+    def _every_column(self, skip: bool) -> dict[str, str]:
+        number = 0
+        while True:
+            try:
+                with FitsFile(self.files, number) as file:
+                    if names := column_names(hdu := file.table(self._hdu)):
+                        return dict(zip(names, names))
+                    raise DataError(f"{hdu.where}: the table has no columns. Choose another hdu=.")
+            except DataError:
+                if not skip or (number := number + 1) == len(self.files):
+                    raise
+
+    def _count_rows(self, skip: bool) -> None:
+        failures = 0
+        for number in tqdm(range(len(self.files)), "Counting rows", unit="file", delay=2):
+            try:
+                with FitsFile(self.files, number) as file:
+                    self._describe(file, number)
+            except DataError as error:
+                if not skip or (failures := failures + 1) == len(self.files):
+                    raise
+                self._index[number], self.skipped_files[self.files[number]] = 0, str(error)
+                logger.warning("Skipping a file: %s", error)
+        self._firsts = np.append(0, self._index[:, ROWS].cumsum())
+
+    def _describe(self, file: FitsFile, number: int, rows: int | None = None) -> tuple[Hdu, Ints]:
+        """A file's table, and its entry, which is noted. It must have ``rows``, if given."""
+        hdu, source = file.table(self._hdu), file.source
+        stride, count, heap = table_size(hdu)
+        if rows not in (None, count):
+            raise DataError(
+                f"{hdu.where}: the table had {rows:,} rows when the dataset was made, and now has "
+                f"{count:,}. Make the dataset again."
+            )
+        places = hdu.start, count, hdu.start + heap, hdu.start + hdu.length
+        access = _BY_NAME if isinstance(source, LocalSource) else _THROUGH_SOURCE
+        stamp = [(value + 2**63) % 2**64 - 2**63 for value in source.stamp]  # an inode is unsigned
+        entry = np.array([number, *stamp, *places, stride, self._layout_of(hdu, stride), access])
+        if self._keywords:  # before the entry, whose stamp vouches for them
+            self._values[number] = [
+                (it._replace(selector=hdu.index) if it.in_primary else it).read(file)
+                for it in self._keywords.values()
+            ]
+        self._index[number] = entry
+        return hdu, entry
+
+    def _layout_of(self, hdu: Hdu, stride: int) -> int:
+        """The key of a table's `Layout`. A survey's files repeat a few, each parsed once."""
+        room = np.empty_like(hdu.cards)
+        cards = stride, room[: _column_cards(hdu.cards, room)].tobytes()
+        if (key := self._headers.get(cards)) is None:
+            fields = fields_of(hdu, self._columns)
+            if (key := hash(repr((fields, stride)))) not in self._layouts:
+                named = dict(zip(self._columns, fields))
+                self._layouts[key] = Layout(named, stride, self._nulls, self._whole)
+            if len(self._headers) >= _MOST_HEADERS:
+                self._headers.clear()
+            self._headers[cards] = key
+        return key
+
+    def _locate(self, indices: Any) -> tuple[Any, Any]:
+        numbers = self._firsts.searchsorted(indices, "right") - 1
+        return numbers, indices - self._firsts[numbers]
+
+    def origin(self, index: int) -> str:
+        """A sample's file and, unless it is a whole table, its row there, counted from 0."""
+        number, row = self._locate(range(len(self))[index])
+        return self.files[number] + ("" if self._whole else f", row {row}")
+
+    def _locality(self) -> tuple[Ints, Ints]:
+        return self._locate(np.arange(len(self)))
+
+    def _read(self, indices: Ints, batch: Batch) -> None:
+        numbers, rows = self._locate(indices)
+        if self._whole:
+            for number in numbers[self._index[numbers, _ACCESS] == _UNSEEN].tolist():
+                if self.files[number].lower().endswith((".fits", ".fit", ".fts")):
+                    with contextlib.suppress(DataError), FitsFile(self.files, number) as file:
+                        self._describe(file, number)
+        try:
+            self._read_by_name(self._index[numbers], rows, batch)
+        except (Unread, BadCell):  # the general path reads what it can, and explains the rest
+            batch.each_group(numbers, lambda n, at: self._read_file(n, rows[at], at, batch))
+        if self._labels is not None:
+            self._labels.read(numbers, batch)
+
+    def _read_by_name(self, entries: Ints, rows: Ints, batch: Batch) -> None:
+        """Read from local, plain files that are as the index has them."""
+        kinds = {*zip(entries[:, _ACCESS].tolist(), entries[:, _LAYOUT].tolist())}
+        if any(access != _BY_NAME for access, _ in kinds):
+            raise Unread
+        spans, parts = self._spans(entries, rows), []
+        for _, key in kinds:
+            at = np.flatnonzero(entries[:, _LAYOUT] == key) if len(kinds) > 1 else None
+            reading = Reading(self.files, None, spans if at is None else spans[at], batch.threads)
+            parts.append((at, self._outputs(key, reading)))
+        for at, outputs in parts:
+            _put(batch, at, outputs)
+
+    def _read_file(self, number: int, rows: Ints, positions: Ints, batch: Batch) -> None:
+        count = None if self._whole else int(self._firsts[number + 1] - self._firsts[number])
+        with FitsFile(self.files, number) as file:
+            hdu, entry = self._describe(file, number, count)
+            spans = self._spans(entry[None].repeat(len(rows), 0), rows)
+            reading = Reading(self.files, file.source, spans, batch.threads)
+            try:
+                outputs = self._outputs(int(entry[_LAYOUT]), reading)
+            except BadCell as error:
+                cell, cause = error.args
+                row = cell % max(entry[ROWS], 1) if self._whole else rows[min(cell, len(rows) - 1)]
+                raise DataError(f"{hdu.where}, row {row}, {cause}") from None
+        _put(batch, None if len(rows) == batch.size else positions, outputs)
+
+    def _spans(self, entries: Ints, rows: Ints) -> Ints:
+        """Narrow copies of entries to their samples' rows."""
+        if not self._whole:
+            entries[:, START] += rows * entries[:, _STRIDE]
+            entries[:, ROWS] = 1
+        return entries
+
+    def _outputs(self, key: int, reading: Reading) -> dict[str, Column]:
+        numbers = reading.spans[:, FILE].tolist() if self._keywords else []
+        outputs: dict[str, Any] = {}
+        for name, values in zip(self._keywords, zip(*map(self._values.__getitem__, numbers))):
+            alike = len({*map(type, values)}) == 1 and not isinstance(values[0], str)
+            outputs[name] = np.array(values) if alike else list(map(_text_or_array, values))
+        return outputs | self._layouts[key].read(reading)
+
+
+def _text_or_array(value: Any) -> Any:
+    return value if isinstance(value, str) else np.array(value)
+
+
+def _put(batch: Batch, positions: Ints | None, outputs: dict[str, Any]) -> None:
+    for name, values in outputs.items():
+        if positions is None:
+            batch.adopt(name, values)
+        else:
+            batch.assign(name, positions, values)
+
+
+def _outputs_of(columns: Any) -> dict[str, str]:
+    several = isinstance(columns, Iterable) and not isinstance(columns, str)
+    listed = (
+        [*(columns.values() if isinstance(columns, Mapping) else columns)] if several else [columns]
+    )
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise UsageError(f"columns is {columns!r}. Give a name, or a list or dict of names.")
+    outputs = dict(zip(columns if isinstance(columns, Mapping) else map(str, listed), listed))
+    if len(outputs) < len(listed):
+        raise UsageError(f"columns is {columns!r}. To read one twice, give a dict of two names.")
+    return outputs
+
+
+def _fills(nulls: Any) -> dict[str, float]:
+    if isinstance(nulls, Mapping | None):
+        fills = {name: np.array(value) for name, value in (nulls or {}).items()}
+        if all(fill.ndim == 0 and fill.dtype.kind in "biuf" for fill in fills.values()):
+            return {name: fill.item() for name, fill in fills.items()}
+    raise UsageError(f"nulls is {nulls!r}. Give a number by output, like {{'id': -1}}.")
+
+
+@kernel
+def _column_cards(cards: Bytes, out: Bytes) -> int:
+    """Copy the cards that may describe columns. Returns their length."""
+    length = 0
+    for at in range(0, len(cards), CARD):
+        if word_at(cards, at) & 0xFFFFFFFF in _STEMS:
+            copy_bytes(address_of(out) + length, address_of(cards) + at, CARD)
+            length += CARD
+    return length
