@@ -1,9 +1,11 @@
-"""Hdf5Dataset beside an h5py Dataset that keeps its files open and, but for two rows, its arrays."""
+"""Hdf5Dataset beside an h5py Dataset that keeps its files open, and in most rows its arrays."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import h5py
 import numpy as np
@@ -109,12 +111,12 @@ def bare(paths: list[Path]) -> Contender:
         with h5py.File(path) as file:
             array, size = file["image"], out.shape[1]
             if compressed := bool(array.chunks):
-                array.id.chunk_iter(lambda c, h=handle: runs.append((h, c.size, c.byte_offset)))
+                listed = map(array.id.get_chunk_info, range(len(array)))
+                runs += [(handle, chunk.size, chunk.byte_offset) for chunk in listed]
             else:
-                runs += [
-                    (handle, size, array.id.get_offset() + k * size) for k in range(len(array))
-                ]
-    runs = [runs[k] for k in np.random.default_rng(0).permutation(len(runs))]
+                start = array.id.get_offset()
+                runs += [(handle, size, start + k * size) for k in range(len(array))]
+    runs[:] = [runs[k] for k in np.random.default_rng(0).permutation(len(runs))]
 
     def read() -> Iterable[Any]:
         for k, (handle, size, offset) in enumerate(runs):
@@ -173,7 +175,7 @@ def tall_chunks(folder: Path) -> Race:
 def automatic_chunks(folder: Path) -> Race:
     paths = stacked(folder, "automatic", 1, (2048, *IMAGE), **GZIP)
     datasets = sl.Hdf5Dataset(paths, "image", threads=1), H5pyRows(paths, ["image"])
-    ours, peer = (DataLoader(dataset, 32, sampler=range(256)) for dataset in datasets)
+    ours, peer = (DataLoader(dataset, 16, sampler=range(64)) for dataset in datasets)
     return Race(lambda: ours, {"h5py": lambda: peer}, before=chunks.forget)
 
 
@@ -224,14 +226,17 @@ def ragged(folder: Path) -> Race:
         for k, length in enumerate(np.random.default_rng(0).integers(500, 4000, len(spectra))):
             spectra[k] = noise(k, (length,))
 
+    paths = files_of(folder, 1, write)
+    return ragged_race(sl.Hdf5Dataset(paths, "flux", threads=1), H5pyRows(paths, ["flux"]))
+
+
+def ragged_race(ours: Any, peer: Any) -> Race:
     def listed(samples: list[Any]) -> dict[str, Any]:
         return {"flux": [torch.from_numpy(sample["flux"]) for sample in samples]}
 
-    paths = files_of(folder, 1, write)
-    ours = sl.Hdf5Dataset(paths, "flux", threads=1)
     return Race(
         epoch(ours, 128, collate_fn=sl.Collate(ragged=["flux"])),
-        {"h5py": epoch(H5pyRows(paths, ["flux"]), 128, collate_fn=listed)},
+        {"h5py": epoch(peer, 128, collate_fn=listed)},
         samples=len(ours),
     )
 
@@ -242,16 +247,49 @@ def grouped(paths: list[Path], groups: list[str], samples: Any) -> Race:
     return Race(epoch(ours, 64), {"h5py": epoch(peer, 64)})
 
 
-@row("hdf5", "a gzipped 3x64x64 image and a label in each group")
-def groups(folder: Path) -> Race:
-    names = [f"{k:03d}" for k in range(256)]
-
+def gzipped_groups(folder: Path, names: list[str]) -> list[Path]:
     def write(file: Any, number: int) -> None:
         for k, name in enumerate(names):
             file.create_dataset(f"{name}/image", data=noise(256 * number + k, IMAGE), **GZIP)
             file[f"{name}/label"] = k
 
-    return grouped(files_of(folder, 2, write), names, "groups")
+    return files_of(folder.parent / "groups", 2, write)
+
+
+@row("hdf5", "a gzipped 3x64x64 image and a label in each group")
+def groups(folder: Path) -> Race:
+    names = [f"{k:03d}" for k in range(256)]
+    return grouped(gzipped_groups(folder, names), names, "groups")
+
+
+@row("hdf5", "the same groups, first epoch with no index")
+def unindexed_groups(folder: Path) -> Race:
+    names = [f"{k:03d}" for k in range(256)]
+    paths = gzipped_groups(folder, names)
+    race = grouped(paths, names, "groups")
+
+    def first_epoch() -> Iterable[Any]:
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            patch.dict(os.environ, SCILOAD_CACHE_DIR=cache),
+        ):
+            dataset = sl.Hdf5Dataset(paths, ["image", "label"], samples="groups", threads=1)
+            yield from epoch(dataset, 64)()
+
+    return Race(first_epoch, race.peers)
+
+
+@row("hdf5", "an array of 500 to 4,000 values in each group")
+def ragged_groups(folder: Path) -> Race:
+    names = [f"{k:04d}" for k in range(1024)]
+
+    def write(file: Any, number: int) -> None:
+        for k, length in enumerate(np.random.default_rng(0).integers(500, 4000, len(names))):
+            file[f"{names[k]}/flux"] = noise(k, (length,))
+
+    paths = files_of(folder, 1, write)
+    ours = sl.Hdf5Dataset(paths, "flux", samples="groups", threads=1)
+    return ragged_race(ours, H5pyGroups(paths, names, ["flux"]))
 
 
 @row("hdf5", "a 3x64x64 image and a label in each file")

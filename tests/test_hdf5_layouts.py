@@ -1,14 +1,17 @@
 """Whatever way an array is stored, we give what h5py gives."""
 
+import itertools
 import os
 import time
+import zlib
 
 import h5py
 import numpy as np
 import pytest
+import torch
 
 import torch_sciload as sl
-from torch_sciload.hdf5 import fallback
+from torch_sciload.hdf5 import fallback, filters, probe
 
 NUMBERS = ["?", "i1", "u1"] + [
     order + kind
@@ -109,3 +112,214 @@ def test_generated_layouts_agree_with_h5py(tmp_path, direct):
         print("seed", seed)
         check_generated_layout(tmp_path, seed)
         seed += 1
+
+
+def read_all(path, field, **options):
+    """Every sample, read as one batch and again one at a time."""
+    dataset = sl.Hdf5Dataset(path, {"x": field}, **options)
+    batch = [sample["x"] for sample in dataset.__getitems__(range(len(dataset)))]
+    for index, value in enumerate(batch):
+        alone = dataset[index]["x"]
+        assert alone == value if isinstance(value, str) else torch.equal(alone, value)
+    return batch
+
+
+def assert_rows(path, field, expected, **options):
+    for found, wanted in zip(read_all(path, field, **options), expected, strict=True):
+        if isinstance(wanted, str):
+            assert found == wanted
+        else:
+            assert_same(found, wanted)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data.h5"
+
+
+@pytest.fixture(params=["plain", "chunked", "h5py"])
+def storage(request):
+    """Options of create_dataset for each way that we read."""
+    if request.param == "h5py":
+        request.getfixturevalue("monkeypatch").setattr(probe.chunks, "describe", lambda *_: None)
+    else:
+        request.getfixturevalue("direct")
+    return {} if request.param == "plain" else {"chunks": True, "compression": "gzip"}
+
+
+def test_members_of_compound_types(path, storage):
+    inner = np.dtype([("a", ">i2"), ("b", "<f4", (2, 3))])
+    table = np.zeros((5, 2), np.dtype([("id", "u1"), ("at", inner), ("tag", "S4")], align=True))
+    table["id"], table["at"]["a"], table["tag"] = [7, 9], np.arange(10).reshape(5, 2), [b"x", b"yz"]
+    table["at"]["b"] = np.arange(60).reshape(5, 2, 2, 3)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("t", data=table, **storage)
+    assert_rows(path, ("t", "id"), table["id"])
+    assert_rows(path, ("t", "at", "a"), table["at"]["a"])
+    assert_rows(path, ("t", "at", "b", np.s_[1, :, [2, 0]]), table["at"]["b"][:, 1][..., [2, 0]])
+    assert_rows(path, ("t", "tag", 1), ["yz"] * 5)
+
+
+def test_enumerations_and_array_types(path, storage):
+    values = np.arange(24, dtype=">f4").reshape(4, 2, 3)
+    with h5py.File(path, "w") as file:
+        colour = h5py.enum_dtype({"red": 0, "blue": 42}, "i2")
+        file.create_dataset("enum", data=[42, 0], dtype=colour, **storage)
+        file.create_dataset("array", (4,), np.dtype((">f4", (2, 3))), **storage)[...] = values
+    assert_rows(path, "enum", np.int16([42, 0]))
+    assert_rows(path, "array", values)
+    assert_rows(path, ("array", np.s_[1, ::-1]), values[:, 1, ::-1])
+
+
+@pytest.mark.parametrize("userblock", [0, 1024])
+def test_variable_length_rows_and_text(path, storage, userblock):
+    spectra = [np.arange(n, dtype="f4") + n for n in (3, 0, 5000, 1, 70_000, *range(300))]
+    names = ["M31", "", "Ωmega Cen", "x" * 9000]
+    with h5py.File(path, "w", userblock_size=userblock) as file:
+        flux = file.create_dataset("flux", (len(spectra) + 1,), h5py.vlen_dtype("f4"), **storage)
+        for k, spectrum in enumerate(spectra):
+            flux[k] = spectrum
+        file.create_dataset("name", data=names, **storage)
+        file.create_dataset("pairs", data=[["a", "b"], ["c", "d"]], **storage)
+        file.create_dataset("fixed", data=np.array([b"ab", b"cdef", b""]), **storage)
+    assert_rows(path, "flux", [*spectra, np.float32([])])  # the last was never written
+    assert_rows(path, "name", names)
+    assert_rows(path, ("pairs", 1), ["b", "d"])
+    assert_rows(path, "fixed", ["ab", "cdef", ""])
+    with pytest.raises(sl.DataError, match="row 0: 'pairs'.*Choose one"):
+        read_all(path, "pairs")
+
+
+def test_variable_length_rows_in_files_with_different_user_blocks(tmp_path, direct):
+    for userblock in 0, 512:
+        with h5py.File(tmp_path / f"{userblock}.h5", "w", userblock_size=userblock) as file:
+            file["name"] = [str(userblock)]
+    assert_rows(tmp_path, "name", ["0", "512"])
+
+
+def test_a_chunks_own_filter_mask_is_honoured(path, direct):
+    values = np.arange(4 * 50, dtype=">i4").reshape(4, 50)
+    with h5py.File(path, "w") as file:
+        options = {"chunks": (1, 50), "compression": "gzip", "shuffle": True}
+        array = file.create_dataset("x", values.shape, values.dtype, **options)
+        for mask, row in enumerate(values):
+            data = row.view("u1").reshape(-1, 4)
+            data = data.tobytes() if mask & 1 else data.T.tobytes()
+            array.id.write_direct_chunk((mask, 0), data if mask & 2 else zlib.compress(data), mask)
+        np.testing.assert_array_equal(array[...], values)
+    assert_rows(path, "x", values)
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(["deflate", "shuffle", "fletcher32"])])
+def test_filters_in_any_order(path, direct, order):
+    values = np.random.default_rng(0).integers(0, 1 << 40, (3, 70_001))
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_chunk((1, values.shape[1]))
+    for name in order:
+        getattr(creation, f"set_{name}")()
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=values, dcpl=creation)
+    assert_rows(path, "x", values)
+
+
+def test_each_chunk_is_decoded_once_a_batch(path, monkeypatch):
+    values = np.arange(8 * 2 * 100.0).reshape(8, 2, 100)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("tall", data=values, chunks=(4, 1, 100), compression="gzip")
+        file.create_dataset("flat", data=values, chunks=(1, 2, 100), compression="gzip")
+    decode, counts = filters.decode_chunks, []
+    monkeypatch.setattr(filters, "decode_chunks", lambda *a: counts.append(len(a[1])) or decode(*a))
+    for fields, chunks in [
+        ({"x": "tall"}, 4),
+        ({"x": "flat"}, 4),
+        ({"x": ("flat", 0), "y": ("flat", 1)}, 4),
+    ]:
+        counts.clear()
+        sl.Hdf5Dataset(path, fields).__getitems__([7, 0, 1, 7, 5])
+        assert sum(counts) == chunks
+
+
+def test_layouts_that_only_h5py_reads(path):
+    values = np.arange(6 * 400, dtype=">i4").reshape(6, 20, 20)
+    with h5py.File(path.with_name("other.h5"), "w") as other:
+        other["x"] = values
+    with h5py.File(path, "w", libver="latest") as file:
+        file["linked"] = h5py.ExternalLink("other.h5", "x")
+        file["soft"] = h5py.SoftLink("/linked")
+        layout = h5py.VirtualLayout(values.shape, values.dtype)
+        layout[...] = h5py.VirtualSource("other.h5", "x", values.shape)
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("raw", data=values, external=str(path.with_name("raw.bin")))
+        file.create_dataset("sideways", data=values, chunks=(2, 7, 7), maxshape=(6, None, 20))
+        file.create_dataset("scaled", data=values.astype("i4"), scaleoffset=0)
+        compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        compact.set_layout(h5py.h5d.COMPACT)
+        file.create_dataset("compact", data=values, dcpl=compact)
+        names = list(file)
+        file.create_dataset("unwritten", (2, 99), "f4", fillvalue=2.5)
+    for name in names:
+        assert_rows(path, name, values)
+        assert_rows(path, (name, np.s_[3, 9:2:-2]), values[:, 3, 9:2:-2])
+        assert_rows(path, name, [values], samples="files")
+    assert_rows(path, "unwritten", np.full((2, 99), 2.5, "f4"))
+
+
+@pytest.mark.parametrize("samples", ["rows", "files"])
+@pytest.mark.parametrize("name", ["linked", "virtual"])
+def test_data_in_another_file_are_never_stale_or_made_up(path, name, samples):
+    def write(value):
+        with h5py.File(path.with_name("other.h5"), "w") as other:
+            other["x"] = [value]
+
+    write(1)
+    with h5py.File(path, "w") as file:
+        file["linked"] = h5py.ExternalLink("other.h5", "x")
+        layout = h5py.VirtualLayout((1,), "i8")
+        layout[...] = h5py.VirtualSource("other.h5", "x", (1,))
+        file.create_virtual_dataset("virtual", layout)
+    dataset = sl.Hdf5Dataset(path, name, samples=samples)
+    assert dataset[0][name].item() == 1
+    write(2)
+    assert dataset[0][name].item() == 2
+    path.with_name("other.h5").unlink()
+    with pytest.raises(sl.DataError, match=f"data.h5.*'{name}'.*Restore"):
+        dataset[0]
+
+
+def test_plugin_filters(path):
+    hdf5plugin = pytest.importorskip("hdf5plugin")
+    values = np.arange(600.0).reshape(6, 100)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=values, chunks=(2, 50), **hdf5plugin.Zstd())
+    assert_rows(path, "x", values)
+
+
+def test_long_doubles_are_rounded_only_on_request(path):
+    if np.dtype(np.longdouble).itemsize == 8:
+        pytest.skip("long doubles are doubles here")
+    with h5py.File(path, "w") as file:
+        file["x"] = np.longdouble([[1, 2], [3, 4]]) / 3
+    with pytest.raises(sl.DataError, match="long doubles.*float64"):
+        read_all(path, "x")
+    assert_rows(path, "x", np.float64([[1, 2], [3, 4]]) / 3, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (1, 300, 300), "compression": "lzf"}])
+def test_large_samples_on_several_threads(path, direct, options):
+    values = np.arange(3 * 900 * 900, dtype=">i4").reshape(3, 900, 900)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=values, **options)
+    assert_rows(path, "x", values, threads=3)
+    assert_rows(path, ("x", np.s_[5:800, 7:70]), values[:, 5:800, 7:70], threads=3)
+    assert_rows(path, "x", [values], samples="files", threads=3)
+
+
+def test_conduits_own_types_agree_with_h5py(corpus):
+    path, arrays = corpus / "jag/conduit_types.hdf5", {}
+    with h5py.File(path) as file:
+        file.visititems(lambda name, node: arrays.update({name: node}))
+        arrays = {n: a[...] for n, a in arrays.items() if getattr(a, "shape", None) is not None}
+    assert len(arrays) > 10
+    for name, values in arrays.items():
+        wanted = values.tobytes().partition(b"\0")[0].decode() if values.dtype == "S1" else values
+        assert_rows(path, name, [wanted], samples="files")

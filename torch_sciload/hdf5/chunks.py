@@ -69,26 +69,31 @@ def describe(dataset: Any, kind: Kind, read: Read) -> tuple[Kind, bytes] | None:
 
 @dataclasses.dataclass(slots=True)
 class Chunked:
-    """One chunked dataset of an open file. ``shape`` includes any axis of rows."""
+    """One chunked dataset of an open file.
+
+    Attributes:
+        shape: With any axis of rows.
+        key: If a chunk serves several samples or fields, what it is kept under within its file.
+    """
 
     source: Source
     plan: Plan
     shape: tuple[int, ...]
     table: Ints
-    identity: Hashable  # among the file's datasets and the ways to decode them
+    key: Hashable
     _held: dict[int, list[Bytes]] = dataclasses.field(default_factory=dict)
 
     def read(self, boxes: Boxes, thread_count: int) -> None:
         """Fill the boxes, which lie within the dataset. Each chunk is decoded once."""
         kind = self.plan.kind
-        shared = kind.stacked and kind.chunks[0] > 1
         if boxes.shape[1:] == kind.chunks[1:] == self.shape[1:]:
-            if boxes.shape[0] == kind.chunks[0] == (1 if kind.stacked else self.shape[0]):
+            height = 1 if kind.stacked else self.shape[0]
+            if boxes.shape[0] == kind.chunks[0] == height and self.key is None:
                 if self._read_whole_chunks(boxes, thread_count):
                     return
-            elif shared and not kind.filters and self._read_unfiltered(boxes, thread_count):
+            elif kind.stacked and not kind.filters and self._read_unfiltered(boxes, thread_count):
                 return
-        keep = shared and is_versioned(self.source)
+        keep = self.key is not None and is_versioned(self.source)
         read_blocks(
             self.shape, kind.chunks, kind.itemsize, boxes,
             self._decode_kept if keep else self._decode_group,
@@ -146,7 +151,7 @@ class Chunked:
         self._decode(numbers, np.arange(start, start + size * len(numbers), size), size)
 
     def _decode_kept(self, numbers: Ints, needed: Ints, out: Bytes) -> Ints:
-        subject = self.source.name, self.source.stamp, self.identity
+        subject = self.source.name, self.source.stamp, self.key
         size = out.shape[1]
         arrays = _kept.find(subject, numbers.tolist())
         if missing := [k for k, array in enumerate(arrays) if array is None]:
@@ -183,7 +188,7 @@ class Chunked:
 
 
 class _Kept:
-    """The decoded chunks used last, of those that hold several samples, up to `KEPT_BYTES`."""
+    """The decoded chunks used last, up to `KEPT_BYTES`."""
 
     def __init__(self) -> None:
         self._chunks: OrderedDict[Hashable, Bytes] = OrderedDict()

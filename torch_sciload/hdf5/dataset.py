@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, check_choice
-from ..core.errors import UsageError
+from ..core.errors import DataError, UsageError
 from ..core.files import Files, PathLike, find_files
 from ..core.syscalls import Ints
 from .fields import Field
@@ -17,6 +17,8 @@ from .found import Found
 from .groups import Groups
 from .lbann import sample_list
 from .reader import Reader
+
+_WIDE = ("f16", "c32")
 
 
 class Hdf5Dataset(SampleDataset):
@@ -65,7 +67,7 @@ class Hdf5Dataset(SampleDataset):
         self._start(reader, list(self.fields), options)
 
     def _start(self, reader: Reader, outputs: Sequence[str], options: Options) -> None:
-        """Finish ``__init__``. A subclass with a reader and a `_read` of its own calls just this."""
+        """End ``__init__``. A subclass with its own reader and `_read` calls just this."""
         self._reader, self.groups = reader, reader.groups
         self.skipped_files = self.groups.skipped
         super().__init__(self.groups.files, outputs, len(self.groups), **options)
@@ -73,16 +75,18 @@ class Hdf5Dataset(SampleDataset):
     def _read(self, indices: Ints, batch: Batch) -> None:
         def read(found: Found) -> None:
             for field, name in enumerate(self.outputs):
+                if found.kinds[field].dtype[1:] in _WIDE and name not in self._dtypes:
+                    raise DataError(
+                        f"{self.origin(int(found.indices[0]))}: no tensor holds the long doubles "
+                        f"of {name!r}. Round them with dtype={{{name!r}: torch.float64}}."
+                    )
                 found.read(field, batch, name, found.positions)
 
-        self._reader.each(indices, batch, read)
+        if batch.size > 1 or not self._reader.read_row(int(indices[0]), batch, self.outputs):
+            self._reader.each(indices, batch, read)
 
     def origin(self, index: int) -> str:
-        where = self.groups.origin(index)
-        if self._reader.stacked:
-            index = range(len(self))[index]
-            return f"{where}, row {index - self.groups.firsts[self.groups.file_of(index)]:,}"
-        return where
+        return self.groups.origin(index)
 
     def _locality(self) -> tuple[Ints, Ints]:
         return self._reader.locality()

@@ -75,6 +75,4 @@ def check_sources(source: Source, names: bytes) -> None:
         tails = name, os.path.basename(name) if os.path.isabs(name) else name
         paths = (os.path.join(folder, tail) for folder in folders for tail in tails)
         if "%" not in name and not any(map(os.path.exists, paths)):  # "%b" makes a pattern
-            raise DataError(
-                f"it is virtual, and its source {name!r} is missing. Restore that file."
-            )
+            raise DataError(f"it is virtual, and its source {name!r} is missing. Restore it.")

@@ -27,7 +27,7 @@ from .values import put_values, several_values
 # An open file, a record of it, and how many samples in a row have that record.
 Unit = tuple[Source, bytes, int]
 
-_REMOTE_FILES = 32  # fetched from at once
+REMOTE_FILES = 32  # fetched from at once
 
 
 class Found:
@@ -75,7 +75,7 @@ class Found:
     def offsets(self, fields: range) -> Ints:
         """``(n, fields)``: where these "plain" fields start, to be read whole from `handles`."""
         offsets = self._words.take(self._layout.starts[fields.start : fields.stop], 1)
-        if self.handles.min() < 0:
+        if self._remote():
             kinds = self.kinds[fields.start : fields.stop]
             sizes = [math.prod(kind.shape) * kind.itemsize for kind in kinds]
             self._prefetch(offsets, np.broadcast_to(sizes, offsets.shape))
@@ -93,16 +93,18 @@ class Found:
 
     def read(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
         """Put a field of every sample at these positions of the output ``name``."""
-        self._row = 0  # the sample that an error is about
         try:
             self._read(field, batch, name, positions)
-        except (DataError, MemoryError) as error:
-            index = int(self.indices[self._row])
-            where, path = self._groups.origin(index), self._fields[field].path
-            if self._layout.stacked and len(self.indices) == 1:
-                where += f", row {self._places[0]:,}"
-            cause = str(error).removeprefix(self._groups.files[int(self._groups.file_of(index))])
-            raise DataError(f"{where}: {path!r}: {cause.removeprefix(': ')}") from None
+        except DataError as error:
+            cause = str(error)
+        except MemoryError:
+            cause = "it does not fit in memory. Read a part of it, or use smaller batches."
+        else:
+            return
+        where = self._groups.origin(int(self.indices[0]))
+        cause = cause.removeprefix(f"{self._units[0][0].name}: ")
+        others = " or another in its batch" * (len(self.indices) > 1)
+        raise DataError(f"{where}{others}: {self._fields[field].path!r}: {cause}")
 
     def _read(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
         kind, start = self.kinds[field], self._layout.starts[field]
@@ -135,14 +137,12 @@ class Found:
         """Each unit, with its rows among the samples."""
         start = 0
         for source, record, count in self._units:
-            self._row = start
             yield source, record, slice(start, start := start + count)
 
     def _files(self) -> Iterator[tuple[Source, slice]]:
         """Each file, with its rows among the samples."""
         start = 0
         for source, units in itertools.groupby(self._units, operator.itemgetter(0)):
-            self._row = start
             yield source, slice(start, start := start + sum(unit[2] for unit in units))
 
     def _read_boxes(self, field: int, plan: Plan, addresses: Ints) -> None:
@@ -150,7 +150,7 @@ class Found:
         kind, start = plan.kind, self._layout.starts[field]
         if not plan.nbytes:
             return
-        if plan.run >= 0:
+        if plan.run >= 0 and (self.threads == 1 or plan.nbytes <= threads.PIECE_BYTES):
             offsets = self._words[:, start] + plan.run
             if kind.stacked:
                 offsets += self._places * plan.stride
@@ -162,30 +162,29 @@ class Found:
         starts[:, len(lead) :] = plan.starts
         if lead:
             starts[:, 0] = self._places
+        path = self._fields[field].path
+        reused = sum(other.path == path for other in self._fields) > 1
+        reused |= kind.stacked and kind.chunks[:1] > (1,)
 
         def read(span: tuple[Source, bytes, slice]) -> None:
             source, record, rows = span
             offset, *count = self._words[rows.start, start : start + 1 + kind.stacked].tolist()
             boxes = Boxes(starts[rows], lead + plan.box, addresses[rows])
             shape = (*count, *kind.shape)
-            try:
-                if kind.storage == "plain":
-                    options = {"width": plan.width, "thread_count": self.threads}
-                    read_plain(source, offset, shape, kind.itemsize, boxes, **options)
-                else:
-                    table = self._layout.extra(record, field).view(np.int64)
-                    identity = self._fields[field].path, plan.width
-                    Chunked(source, plan, shape, table, identity).read(boxes, self.threads)
-            except DataError:
-                self._row = rows.start
-                raise
+            if kind.storage == "plain":
+                options = {"width": plan.width, "thread_count": self.threads}
+                return read_plain(source, offset, shape, kind.itemsize, boxes, **options)
+            table, key = self._layout.extra(record, field).view(np.int64), None
+            if reused:
+                key = "" if lead else self._groups.name(self.indices[rows.start]), path, plan.width
+            Chunked(source, plan, shape, table, key).read(boxes, self.threads)
 
         spans = list(self._spans())
         busy = len(addresses) * plan.nbytes * 8 > threads.PIECE_BYTES
-        threads.run(read, spans, _REMOTE_FILES if self._remote() else self.threads if busy else 1)
+        threads.run(read, spans, REMOTE_FILES if self._remote() else self.threads if busy else 1)
 
     def _remote(self) -> bool:
-        return self._units[0][0].handle < 0
+        return self._groups.files.remote
 
     def _read_runs(self, offsets: Ints, sizes: Ints, addresses: Ints, width: int) -> None:
         if self._remote():
@@ -206,7 +205,7 @@ class Found:
         def fetch(file: tuple[Source, slice]) -> None:
             file[0].prefetch(offsets[file[1]].ravel(), sizes[file[1]].ravel())
 
-        threads.run(fetch, list(self._files()), _REMOTE_FILES)
+        threads.run(fetch, list(self._files()), REMOTE_FILES)
 
     def _read_heaps(
         self, plan: Plan, references: NDArray[Any], batch: Batch, name: str, positions: Ints

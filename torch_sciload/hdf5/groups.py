@@ -26,7 +26,7 @@ MOST_DEPTH = 16
 class Groups:
     """Samples in the order of their files: ``counts[f]`` in file ``f``, and all of their ``names``.
 
-    Without names, the samples are not groups, but rows or whole files.
+    Without names, the samples are not groups, but ``rows`` or whole files.
 
     Attributes:
         firsts: The number of each file's first sample.
@@ -39,9 +39,10 @@ class Groups:
         counts: Any,
         names: Iterable[str] | None = None,
         skipped: dict[str, str] | None = None,
+        rows: bool = False,
     ) -> None:
         self.files, self.counts, self.skipped = files, np.asarray(counts, np.int64), skipped or {}
-        self._ends = self.counts.cumsum()
+        self._ends, self._rows = self.counts.cumsum(), rows
         self.firsts = self._ends - self.counts
         self._names: _Names | _Remaining | None = None if names is None else _Names(names)
         self._chosen: Ints | None = None  # after `take`, each sample's number in `_names`
@@ -110,9 +111,11 @@ class Groups:
         return self._names.at(indices if self._chosen is None else self._chosen[indices])
 
     def origin(self, index: int) -> str:
-        """A sample's file and name, for messages."""
+        """A sample's file and its name or row, for messages."""
         index = range(len(self))[index]
-        path = self.files[int(self.file_of(index))]
+        path = self.files[file := int(self.file_of(index))]
+        if self._rows:
+            return f"{path}, row {index - self.firsts[file]:,}"
         try:
             return f"{path}, sample {name!r}" if (name := self.name(index)) else path
         except DataError:

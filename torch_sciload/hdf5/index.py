@@ -11,7 +11,7 @@ import itertools
 import json
 import math
 import struct
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -123,48 +123,37 @@ class Index:
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.files, self.fields, self.stacked)
 
-    def known(self, file: int, source: Source, names: Sequence[str]) -> Known:
-        """What is known of the file as it is now. Its journal is read if a name is missing."""
+    def records(self, file: int, source: Source, names: Sequence[str]) -> list[bytes]:
+        """The record of each of these samples, in the file as it is now."""
         known = self._known.get(file)
         if known is None or known.journal.stamp != source.stamp:
             known = Known(Journal(source, self.files.location(file), self._question))
             if is_versioned(source):
                 self._known[file] = known
-        if not all(map(known.records.__contains__, names)):
-            self.learn(known, known.journal.read())
-        return known
-
-    def records(self, file: int, source: Source, names: Sequence[str]) -> list[bytes]:
-        """The record of each of a file's samples."""
-        known = self._known.get(file)
-        if known is not None and known.journal.stamp == source.stamp:
-            try:
-                return list(map(known.records.__getitem__, names))
-            except KeyError:
-                pass
-        known = self.known(file, source, names)
-        fresh = self.probe(known, source, [name for name in names if name not in known.records])
+        try:
+            return list(map(known.records.__getitem__, names))
+        except KeyError:
+            self._learn(known)
+        fresh = self._probe(known, source, [name for name in names if name not in known.records])
         return [fresh.get(name) or known.records[name] for name in names]
 
-    def entries(self, records: dict[str, bytes], stated: Set[bytes] = frozenset()) -> list[bytes]:
-        """Records as `learn` takes them, after those of their layouts that were not yet stated."""
-        digests = {record[:8] for record in records.values()} - stated
-        named = (encode(name) + b"\0" + record for name, record in records.items())
-        return [*(self.layouts[digest].text for digest in digests), *named]
+    def keep_only(self, file: int) -> None:
+        """Free the memory that the records of other files take."""
+        self._known = {file: self._known[file]} if file in self._known else {}
 
-    def learn(self, known: Known, entries: Sequence[bytes]) -> None:
-        """Take in a journal's entries: a layout's JSON, or a name, a NUL and a record."""
-        for entry in entries:
+    def _learn(self, known: Known) -> None:
+        """Take in a journal's new entries: a layout's JSON, or a name, a NUL and a record."""
+        for entry in known.journal.read():
             name, is_record, record = entry.partition(b"\0")
             if not is_record:
                 digest = hashlib.blake2b(entry, digest_size=8).digest()
                 if digest not in self.layouts:
                     self._layout(tuple(Kind(*_frozen(kind)) for kind in json.loads(entry)))
                 known.digests.add(digest)
-            elif record[:8] in known.digests:
+            elif record[:8] in self.layouts:
                 known.records[decode(name)] = record
 
-    def probe(self, known: Known, source: Source, names: Sequence[str]) -> dict[str, bytes]:
+    def _probe(self, known: Known, source: Source, names: Sequence[str]) -> dict[str, bytes]:
         """Make the records of these samples, and keep those that depend on this file alone."""
         fresh: dict[str, bytes] = {}
         if not names:
@@ -182,8 +171,11 @@ class Index:
                         lasting[name] = fresh[name]
         finally:
             if lasting and not source.changed():
-                known.journal.append(self.entries(lasting, known.digests))
-                known.digests.update(record[:8] for record in lasting.values())
+                digests = {record[:8] for record in lasting.values()} - known.digests
+                entries = [self.layouts[digest].text for digest in digests]
+                entries += [encode(name) + b"\0" + record for name, record in lasting.items()]
+                known.journal.append(entries)
+                known.digests |= digests
                 known.records.update(lasting)
         return fresh
 

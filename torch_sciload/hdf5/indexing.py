@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 from tqdm.auto import tqdm
 
 from ..core.errors import DataError
 from ..core.threads import default_threads
 from .groups import Groups
 from .index import Index
+from .journal import is_writable
 
 _TASK_SAMPLES = 250
 _FEWEST_FOR_WORKERS = 20_000  # fields to find; fewer take less time than starting processes
@@ -21,11 +22,12 @@ _FEWEST_FOR_WORKERS = 20_000  # fields to find; fewer take less time than starti
 def index_files(
     index: Index, groups: Groups, files: range, workers: int | None, skip: bool
 ) -> None:
-    """Journal every sample of these files. When skipping, bad ones are left for reading to report."""
+    """Journal these files' samples. When skipping, bad ones are left for reading to report."""
     total = int(groups.counts[files.start :: files.step].sum())
     if workers is None:
         many = total * len(index.fields) >= _FEWEST_FOR_WORKERS
         workers = default_threads() if many and not multiprocessing.current_process().daemon else 0
+    workers *= is_writable()  # or what they found would be lost
     tasks = _Tasks(index, groups, files, skip)
     loader = DataLoader(
         tasks,
@@ -58,6 +60,8 @@ class _Tasks(Dataset[Any]):
     def __getitem__(self, task: int) -> int | DataError:
         file, start = self._tasks[task]
         stop = min(start + _TASK_SAMPLES, int(self._groups.counts[file]))
+        if get_worker_info() is not None:
+            self._index.keep_only(file)
         try:
             self._journal(file, start, stop)
         except DataError as error:

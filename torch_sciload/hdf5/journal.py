@@ -28,6 +28,13 @@ def folder() -> str:
     return os.path.join(os.path.expanduser(root), "hdf5")
 
 
+def is_writable() -> bool:
+    """Whether journals can be made."""
+    with contextlib.suppress(OSError):
+        os.makedirs(folder(), exist_ok=True)
+    return os.access(folder(), os.W_OK)
+
+
 class Journal:
     """The entries about one version of one file. A cache that cannot be used looks empty."""
 
@@ -54,11 +61,11 @@ class Journal:
         while (body := at + _HEAD.size) <= len(data):
             mark, version, checksum, size = _HEAD.unpack_from(data, at)
             ours = mark == _MARK and version == self._version
-            if ours and 0 < size <= len(data) - body:
-                if zlib.crc32(entry := data[body : body + size]) == checksum:
-                    entries.append(entry)
-                    at = body + size
-                    continue
+            entry = data[body : body + size] if ours and 0 < size <= len(data) - body else b""
+            if entry and zlib.crc32(entry) == checksum:
+                entries.append(entry)
+                at = body + size
+                continue
             following = data.find(_MARK + self._version, at + 1)
             if following < 0 and ours and size > len(data) - body:
                 break  # perhaps it is being written just now

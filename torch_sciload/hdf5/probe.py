@@ -33,7 +33,7 @@ class Prober:
 
     def __init__(self, fields: Sequence[Field], stacked: bool) -> None:
         self.fields, self.stacked = fields, stacked
-        self._known: dict[tuple[int, bytes], tuple[Kind, int, int]] = {}
+        self._known: dict[tuple[int, int, bytes], tuple[Kind, int, int]] = {}
         self._parents: dict[bytes, list[tuple[int, bytes]]] = {}
         for number, field in enumerate(fields):
             parent, leaf = posixpath.split(encode(field.path).rstrip(b"/"))
@@ -49,7 +49,7 @@ class Prober:
                 try:
                     signature, layout, place = file.header(group, leaf)
                     extent = headers.extent(layout, place, file.base)
-                    known = self._known.get((number, signature))
+                    known = self._known.get((number, file.base, signature))
                     if known and extent and known[1] == extent[1]:
                         places[number] = self._plain(file, number, known[0], *extent, known[2])
                     else:
@@ -116,7 +116,7 @@ class Prober:
                 if len(self._known) >= _MOST_SIGNATURES:
                     self._known.clear()
                 if signature:
-                    self._known[number, signature] = kind, size, rows
+                    self._known[number, file.base, signature] = kind, size, rows
                 return self._plain(file, number, kind, *extent, rows)
             chunky = not small and headers.has_plain_chunks(layout, found.maxshape)
             if chunky and (chunked := chunks.describe(found, stored, file.read)):
@@ -188,7 +188,7 @@ def _leaves_file(h5: Any, path: bytes, depth: int = 0) -> bool:
 
 
 def lookup(h5: Any, name: str, field: Field, source: Source) -> tuple[Any, bool]:
-    """A field of the sample ``name``, as a dataset or a value, and whether it is in another file."""
+    """A field of the sample ``name``, as a dataset or a value, and if it is in another file."""
     group, path, attribute = posixpath.join("/", name), field.path, None
     while True:
         full = encode(posixpath.join(group, path))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,21 +15,21 @@ from ..core.files import FileList
 from ..core.source import Source
 from ..core.syscalls import Ints
 from .fields import Field
-from .found import Found, Unit
+from .found import REMOTE_FILES, Found, Unit
 from .groups import Groups
 from .index import Index
 from .indexing import index_files
 
 _MOST_OPEN = 64  # files, among all the threads of one batch
-_REMOTE_OPENS = 32  # at once
 
 
 class Reader:
-    """Some fields of the samples in ``groups``, which are rows if ``stacked``. It holds no handle."""
+    """Some fields of the samples in ``groups``, or if ``stacked`` of their files' rows."""
 
     def __init__(self, groups: Groups, fields: Sequence[Field], stacked: bool = False) -> None:
         self.groups, self.fields, self.stacked = groups, tuple(fields), stacked
         self._index = Index(groups.files, self.fields, stacked)
+        self._rows_are_plain = stacked and not groups.files.remote
         self._chunk_rows = np.ones(len(groups.files) * stacked, np.int64)
 
     @classmethod
@@ -40,13 +41,22 @@ class Reader:
             with files.open(file) as source:
                 (record,) = reader._index.records(file, source, [""])
                 kinds = reader._index.layouts[record[:8]].kinds
-                largest = max(kinds, key=lambda kind: math.prod(kind.shape) * len(kind.filters))
+                largest = max(kinds, key=lambda kind: math.prod(kind.shape) * bool(kind.filters))
                 reader._chunk_rows[file] = largest.chunks[0] if largest.filters else 1
                 return reader._rows(source, record)
 
         counts, skipped = Groups.survey(files, count, skip)
-        reader.groups = Groups(files, [count or 0 for count in counts], skipped=skipped)
+        reader.groups = Groups(files, [count or 0 for count in counts], skipped=skipped, rows=True)
         return reader
+
+    def _record_of_rows(self, file: int, source: Source) -> bytes:
+        (record,) = self._index.records(file, source, [""])
+        if (rows := self._rows(source, record)) != self.groups.counts[file]:
+            raise DataError(
+                f"{source.name}: the file now has {rows:,} rows, but had "
+                f"{self.groups.counts[file]:,} when the dataset was made. Make the dataset again."
+            )
+        return record
 
     def _rows(self, source: Source, record: bytes) -> int:
         layout = self._index.layouts[record[:8]]
@@ -70,23 +80,60 @@ class Reader:
     def each(self, indices: Ints, batch: Batch, use: Callable[[Found], object]) -> None:
         """Call ``use``, on any thread, for each set of samples that are stored alike.
 
-        Their files are open meanwhile. A `DataError` fails the samples, which when skipping are
-        first tried one at a time.
+        Their files are open meanwhile. After a `DataError`, samples are tried one at a time, to
+        find those at fault.
         """
         files, most = self.groups.file_of(indices), max(8, _MOST_OPEN // batch.threads)
         waves = np.zeros(len(indices), np.int64)
         if len(indices) > most < len(self.groups.files):
             waves = np.unique(files, return_inverse=True)[1] // most
 
-        def read(_: int, positions: Ints) -> None:
+        def read(wave: int, positions: Ints) -> None:
             if len(positions) > 1:
                 positions = positions[indices[positions].argsort()]
-            with contextlib.ExitStack() as stack:
-                for found in self._find(indices[positions], files[positions], positions, stack):
-                    found.threads = batch.threads
-                    use(found)
+            try:
+                with contextlib.ExitStack() as stack:
+                    for found in self._find(indices[positions], files[positions], positions, stack):
+                        found.threads = batch.threads
+                        use(found)
+                return
+            except DataError as error:
+                if len(positions) == 1:
+                    raise
+                failure = error
+            for alone in positions[:, None]:
+                read(wave, alone)
+            raise failure
 
         batch.each_group(waves, read)
+
+    def read_row(self, index: int, batch: Batch, names: Sequence[str]) -> bool:
+        """Fill a batch of one row without the cost of `each`, if its fields are plain and native.
+
+        False means that `each` must do it, or say what is wrong.
+        """
+        if not self._rows_are_plain:
+            return False
+        file = self.groups.file_of(index)
+        row = index - int(self.groups.firsts[file])
+        try:
+            with self.groups.files.open(file) as source:
+                record = self._record_of_rows(file, source)
+                layout, words = self._index.layouts[record[:8]], memoryview(record).cast("q")
+                for k, name in enumerate(names):
+                    plan = layout.plan(k, self.fields[k])
+                    if not (plan.kind.stacked and plan.exact and plan.run >= 0 and plan.width == 1):
+                        self._rows_are_plain = False
+                        return False
+                    offset = words[layout.starts[k]] + plan.run + row * plan.stride
+                    if plan.nbytes > threads.PIECE_BYTES:
+                        return False
+                    out = batch.slot(name, 0, plan.shape, plan.dtype)
+                    if os.preadv(source.handle, [out], offset) != plan.nbytes:
+                        return False
+        except (DataError, OSError):
+            return False
+        return True
 
     def _find(
         self, indices: Ints, files: Ints, positions: Ints, stack: contextlib.ExitStack
@@ -99,17 +146,11 @@ class Reader:
         units: list[Unit] = []
         for source, start, stop in zip(sources, edges, [*edges[1:], len(numbers)]):
             file = numbers[start]
-            if not self.stacked:
+            if self.stacked:
+                units.append((source, self._record_of_rows(file, source), stop - start))
+            else:
                 records = self._index.records(file, source, names[start:stop])
                 units += zip(itertools.repeat(source), records, itertools.repeat(1))
-                continue
-            (record,) = self._index.records(file, source, [""])
-            if (rows := self._rows(source, record)) != groups.counts[file]:
-                raise DataError(
-                    f"{source.name}: the file now has {rows:,} rows, but had "
-                    f"{groups.counts[file]:,} when the dataset was made. Make the dataset again."
-                )
-            units.append((source, record, stop - start))
         places = indices - groups.firsts[files]
         layouts, digests = self._index.layouts, [unit[1][:8] for unit in units]
         if digests.count(digests[0]) == len(digests):
@@ -119,24 +160,24 @@ class Reader:
         alike: dict[bytes, tuple[list[Unit], list[int]]] = {}
         start = 0
         for digest, unit in zip(digests, units):
-            some, rows_ = alike.setdefault(digest, ([], []))
+            some, members = alike.setdefault(digest, ([], []))
             some.append(unit)
-            rows_ += range(start, start := start + unit[2])
+            members += range(start, start := start + unit[2])
         columns = np.stack([indices, places, positions])
         return [
-            Found(groups, self.fields, layouts[digest], some, *columns.take(rows_, 1))
-            for digest, (some, rows_) in alike.items()
+            Found(groups, self.fields, layouts[digest], some, *columns.take(members, 1))
+            for digest, (some, members) in alike.items()
         ]
 
     def _open(self, numbers: list[int], stack: contextlib.ExitStack) -> list[Source]:
         files = self.groups.files
-        if len(numbers) == 1 or files.location(numbers[0]).startswith("/"):
+        if len(numbers) == 1 or not files.remote:
             return [stack.enter_context(files.open(file)) for file in numbers]
         opened: dict[int, Source] = {}
         threads.run(
             lambda file: opened.setdefault(file, stack.enter_context(files.open(file))),
             numbers,
-            _REMOTE_OPENS,
+            REMOTE_FILES,
         )
         return [opened[file] for file in numbers]
 
