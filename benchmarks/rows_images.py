@@ -173,7 +173,9 @@ def loading(form, count, size, *shape, wall=False):
         run = dali(lambda fn: fn.readers.file(files=order)[0], count // size, size, shape, threads)
         peers["DALI"] = lambda: (np.asarray(o.as_tensor()).transpose(0, 3, 1, 2) for o in run())
         ours = sl.ImageDataset(paths, color=color, threads=threads)
-        return Race(epoch(ours, size), peers, samples=count)
+        codec = FORMS[form][2] or (len if form == "TIFF" else None)
+        limit = codec and (lambda: iter(Files(paths, codec)))
+        return Race(epoch(ours, size), peers, limit, count)
 
 
 PHOTO, TINY, FRAME = (375, 500, 3, 8), (32, 32, 3, 8), (512, 512, 1, 16)
@@ -192,6 +194,20 @@ for form in "TIFF", "LZW TIFF", "deflate TIFF":
 loading("JPEG", 2, 1, 3000, 4000, 3, 8)
 loading("TIFF", 2, 1, 4096, 4096, 1, 16, wall=True)
 loading("tiled TIFF", 1, 1, 4096, 4096, 1, 16, wall=True)
+
+
+@row("images", "load a 16-bit TIFF stack, 200x256x256")
+def stack(folder):
+    import cv2
+
+    volume = np.stack([scene(k, 256, 256, 1, 16) for k in range(8)] * 25)
+    path = once(folder, lambda folder: tifffile.imwrite(folder / "a.tif", volume)) / "a.tif"
+    ours = sl.ImageDataset(path, color="gray", pages="all", threads=1)
+    peers = {
+        "tifffile": lambda: [tifffile.imread(path, maxworkers=1)],
+        "OpenCV": lambda: [np.stack(cv2.imreadmulti(path, flags=cv2.IMREAD_UNCHANGED)[1])],
+    }
+    return Race(lambda: [ours[0]["image"][0]], peers, lambda: [np.fromfile(path, "u1")], 1)
 
 
 def image_folder(workers, folder):

@@ -140,8 +140,9 @@ def test_files_of_one_form_are_read_together_and_others_are_noticed(
 ):
     calls, general = [], Decoder.decode
     monkeypatch.setattr(Decoder, "decode", lambda *a: calls.append(1) or general(*a))
-    sets = [lossless(noise(shape, seed=seed)) for seed in range(6)]
-    odd = lossless(noise((shape[1], shape[0], *shape[2:])))  # as many bytes, in another shape
+    pictures = [noise(shape, seed=seed) for seed in range(6)]
+    pictures.append(noise((shape[1], shape[0], *shape[2:])))  # as many bytes, in another shape
+    *sets, odd = (lossless(pixels) | {"a.jpg": pillow(pixels, "JPEG")} for pixels in pictures)
     for name in odd:
         files = [files[name] for files in sets] + [odd[name], sets[0]["a.png"]]
         expected = [decode(data, **options) for data in files]

@@ -11,11 +11,11 @@ import numpy as np
 from ..core.jit import address_of, array_at, kernel
 from ..core.syscalls import Bytes, Ints, close, open_path, read_at, stamp_of
 from . import blocks, lzw, png
-from .encoded import HANDLE, HEAD, HELD, SIZE
-from .picture import BARE, PNG, Array, Form, scratch
+from .encoded import HANDLE, HEAD, HELD, SIZE, fetch
+from .picture import MOST_HEADER_BYTES, PNG, TIFF, U8, WHOLE, Form, scratch
 from .strips import MOST_ALIKE_BLOCKS
 
-_HEAD_BYTES, _FIRST_BYTES = 1 << 14, 1 << 9  # a small file is read whole; of others, a header
+_HEAD_BYTES = 1 << 14  # a file this small is read whole
 _WORDS = 4 + lzw.TABLE_WORDS + blocks.MARK_WORDS + 2 * MOST_ALIKE_BLOCKS
 
 
@@ -28,11 +28,20 @@ class Packed(NamedTuple):
     paths: bool
 
 
-def read(files: Packed, positions: slice, form: Form, out: Bytes) -> Array:
-    """Fill the rows of ``out`` with stored samples. Returns which of them were filled."""
-    done, room = np.zeros(len(out), bool), scratch((8 * _WORDS + _HEAD_BYTES + form.room,))
+def read(files: Packed, positions: slice, form: Form, out: Bytes) -> list[int]:
+    """Fill the rows of ``out`` with stored samples. Returns 0 for a row that was not filled."""
+    sizes, room = np.zeros(len(out), np.int64), np.empty(8 * _WORDS + _HEAD_BYTES + form.room, U8)
+    rows = out if form.decode is None else scratch((len(out), form.room))
     chosen = files.chosen[positions]
-    _read(files.data, files.starts, chosen, files.paths, form.kind, form.numbers, room, out, done)
+    _read(files.data, files.starts, chosen, files.paths, form.kind, form.numbers, room, rows, sizes)
+    done: list[int] = sizes.tolist()
+    if form.decode is not None:
+        for k, size in enumerate(done):
+            try:
+                if size:
+                    form.decode(rows[k, :size], out[k])
+            except ValueError:
+                done[k] = 0
     return done
 
 
@@ -46,7 +55,7 @@ def _read(
     numbers: Ints,
     room: Bytes,
     out: Bytes,
-    done: Array,
+    sizes: Ints,
 ) -> None:
     words, rest = array_at(address_of(room), _WORDS, np.int64), room[8 * _WORDS :]
     file, words = words[:4], words[4:]
@@ -59,27 +68,30 @@ def _read(
                 continue
             stamp, start = stamp_of(handle), address_of(rest)
             size = stamp[0]
-            held = size if size <= _HEAD_BYTES else _FIRST_BYTES
+            held = size if size <= _HEAD_BYTES else MOST_HEADER_BYTES
             sound = size > 0 and read_at(handle, start, held, 0)
         file[HANDLE], file[SIZE], file[HEAD], file[HELD] = handle, size, start, held
-        if sound and kind == BARE:
-            done[k] = _read_bare(file, numbers, out[k])
-        elif sound and kind == PNG:
-            done[k] = png.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
+        if sound and kind == PNG:
+            sound = png.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
+        elif sound and kind == TIFF:
+            sound = blocks.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
         elif sound:
-            done[k] = blocks.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
+            sound = _copy(file, kind, numbers, out[k])
         if paths:
-            done[k] &= stamp_of(handle) == stamp
+            sound &= stamp_of(handle) == stamp
             close(handle)
+        sizes[k] = size * sound
 
 
 @kernel
-def _read_bare(file: Ints, numbers: Ints, out: Bytes) -> bool:
-    """The numbers are the file's size, the width of words to swap, and every byte of its header."""
+def _copy(file: Ints, kind: int, numbers: Ints, out: Bytes) -> bool:
+    """The numbers are a bare file's size, the width of its words, and every byte of its header."""
     header, head = numbers[2:], array_at(file[HEAD], file[HELD], np.uint8)
-    if file[SIZE] != numbers[0] or len(head) < len(header):
+    if len(head) < len(header):
         return False
     for k in range(len(header)):
         if head[k] != header[k]:
             return False
-    return blocks.read_run(file, len(header), numbers[1], out)
+    if kind == WHOLE:
+        return file[SIZE] <= len(out) and fetch(file, 0, file[SIZE], address_of(out))
+    return file[SIZE] == numbers[0] and blocks.read_run(file, len(header), numbers[1], out)

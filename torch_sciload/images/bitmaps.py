@@ -6,7 +6,18 @@ import struct
 import numpy as np
 
 from .encoded import Damaged, Encoded
-from .picture import BARE, SPACES, U8, U16, Array, Form, Picture, channels_first, stretched
+from .picture import (
+    BARE,
+    MOST_HEADER_BYTES,
+    SPACES,
+    U8,
+    U16,
+    Array,
+    Form,
+    Picture,
+    channels_first,
+    stretched,
+)
 from .planes import expand_palette
 
 _GAP = rb"(?:\s|#[^\r\n]*+)++"
@@ -97,6 +108,8 @@ def pnm(encoded: Encoded) -> list[Picture]:
 
 def _bare(
     data: memoryview, start: int, size: int, swap: int, first: int, strides: tuple[int, int, int]
-) -> Form:
-    numbers = np.concatenate([[len(data), swap], data[:start]], dtype=np.int64)
+) -> Form | None:
+    if start > MOST_HEADER_BYTES:
+        return None
+    numbers = np.array([len(data), swap, *data[:start]])
     return Form(BARE, numbers, size, first, strides, 0, size)

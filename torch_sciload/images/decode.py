@@ -95,7 +95,7 @@ def _decode(decoder: Decoder, files: list[memoryview], batch: Batch) -> list[mix
         left[k] = decoder.decode(Encoded(files[k]), f"Image {k} of the batch", batch, k).deferred
 
     others: Sequence[int] | None = None
-    if len(files) > 4 and sum(map(len, files)) < len(files) * _SMALL_BYTES:
+    if len(files) > 4 and sum(map(len, files)) < len(files) * _SMALL_BYTES / batch.threads:
         decode(0)
         decode(1)
         others, left[2:] = range(2, len(files)), left[1:2] * (len(files) - 2)

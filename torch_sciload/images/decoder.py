@@ -109,7 +109,8 @@ class Decoder:
         direct = steps.as_stored and form.strides[1:] == block.strides[2:]
         direct = direct and (shape[0] == 1 or form.strides[0] == block.strides[1])
         count = -(-len(positions) // (1 if pieces == 1 else 2 * pieces))
-        count = count if direct else min(count, -(-_GROUP_BYTES // form.nbytes))
+        if form.decode or not direct:
+            count = min(count, -(-_GROUP_BYTES // form.nbytes))
         others: list[int] = []
 
         def read(start: int) -> None:

@@ -1,5 +1,6 @@
 """JPEG, by libjpeg-turbo."""
 
+import functools
 import re
 import struct
 
@@ -8,7 +9,19 @@ import numpy as np
 import simplejpeg
 
 from .encoded import Damaged, Encoded
-from .picture import U8, U16, Array, Picture, channels_first, scratch, stretched
+from .picture import (
+    DECODE_COST,
+    MOST_HEADER_BYTES,
+    U8,
+    U16,
+    WHOLE,
+    Array,
+    Form,
+    Picture,
+    channels_first,
+    scratch,
+    stretched,
+)
 from .tags import exif_orientation
 
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -21,27 +34,24 @@ _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 
 def pictures(encoded: Encoded) -> list[Picture]:
     """The file's one picture."""
-    data, at, marker, frame, orientation = encoded.whole(), 2, 0, None, 1
-    while marker != _SCAN:
-        if (found := _MARKER.search(data, at)) is None:
-            raise Damaged("it ends before its pixels start")
+    data, at, marker, orientation = encoded.whole(), 2, 0, 1
+    while marker not in _FRAMES:
+        if marker == _SCAN or (found := _MARKER.search(data, at)) is None:
+            raise Damaged("it has no frame header")
         marker, start = found[1][0], found.end()
         at = start + int.from_bytes(found[2]) - 2
-        if marker in _FRAMES:
-            frame, lossless = struct.unpack_from(">BHHB", data, start), marker & 3 == 3
-        elif marker == _APP1 and data[start : start + 4] == b"Exif" and orientation == 1:
+        if marker == _APP1 and data[start : start + 4] == b"Exif" and orientation == 1:
             orientation = exif_orientation(data[start:at])
-    if frame is None:
-        raise Damaged("it has no frame header")
-    bits, height, width, channels = frame
+    lossless = marker & 3 == 3
+    bits, height, width, channels = struct.unpack_from(">BHHB", data, start)
     space, white = _SPACES[channels], (1 << bits) - 1
 
     def read(out: Array | None, threads: int) -> Array:
         pixels = None
         if bits == 8 and not lossless:
-            room = scratch((height, width, channels), U8)
+            room = scratch((height, width, channels))
             try:
-                pixels = simplejpeg.decode_jpeg(data, space, buffer=room, strict=True)
+                pixels = _decode(space, data, room)
             except ValueError as error:
                 if _is_damage(str(error), data, at):
                     raise
@@ -53,8 +63,21 @@ def pictures(encoded: Encoded) -> list[Picture]:
         # As Adobe's programs began, CMYK is stored inverted.
         return channels_first(np.subtract(white, pixels) if space == "cmyk" else pixels)
 
-    dtype = U8 if bits <= 8 else U16
-    return [Picture((channels, height, width), dtype, space, read, orientation, max(white, 255))]
+    def form() -> Form | None:
+        if bits != 8 or lossless or space == "cmyk" or at > MOST_HEADER_BYTES:
+            return None
+        numbers, size = np.array([0, 0, *data[:at]]), height * width * channels
+        strides, decode = (1, width * channels, channels), functools.partial(_decode, space)
+        room, cost = size + 2 * MOST_HEADER_BYTES, size * DECODE_COST
+        return Form(WHOLE, numbers, size, 0, strides, room, cost, decode)
+
+    shape, dtype = (channels, height, width), U8 if bits <= 8 else U16
+    return [Picture(shape, dtype, space, read, orientation, max(white, 255), 1, form)]
+
+
+def _decode(space: str, data: Array | memoryview, out: Array) -> Array:
+    """Unlike imagecodecs, simplejpeg raises when libjpeg finds damage."""
+    return simplejpeg.decode_jpeg(data, space, buffer=out, strict=True)
 
 
 def _is_damage(complaint: str, data: memoryview, scan: int) -> bool:
