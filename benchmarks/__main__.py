@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import statistics
 import tempfile
 import warnings
@@ -38,10 +39,11 @@ def line(result: Result) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("words", nargs="*", help='run the rows whose "area: name" holds a word')
+    parser.add_argument("words", nargs="*", help='run the rows whose "area: name" matches one')
     parser.add_argument("--check", action="store_true", help="compare values; time nothing")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "sciload-bench"))
+    parser.add_argument("--without", nargs="+", default=[], help="leave out these peers")
     options = parser.parse_args()
     os.environ["SCILOAD_CACHE_DIR"] = str(options.data / "cache")
     os.environ.setdefault("DALI_RESTRICT_PINNED_MEM", "1")  # lets DALI run without a GPU
@@ -53,12 +55,14 @@ def main() -> None:
     print(HEAD)
     for row in ROWS:
         title = f"{row.area}: {row.name}"
-        wanted = any(word in title for word in options.words or [""])
+        wanted = any(re.search(word, title) for word in options.words or [""])
         if not wanted or (row.cuda and not torch.cuda.is_available()):
             continue
         folder = options.data / row.area / "".join(c if c.isalnum() else "_" for c in row.name)
         folder.mkdir(parents=True, exist_ok=True)
-        result = measure(row, folder, 0 if options.check else options.rounds, cores)
+        result = measure(
+            row, folder, 0 if options.check else options.rounds, cores, options.without
+        )
         agreed = f"{title}: agrees with {list(result.peers)}; not with {result.unfit}"
         print(agreed if options.check else line(result), flush=True)
         loading += [result.ratio] * row.loading

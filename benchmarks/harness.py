@@ -11,7 +11,7 @@ runs, so see `once`) and returns a `Race`:
 A contender is a function that does one round of work and yields its results, batch by batch. Every
 contender of a row yields the same values in the same order, on every call.
 
-    python -m benchmarks [WORD ...]    rows whose "area: name" holds any WORD
+    python -m benchmarks [WORD ...]    rows whose "area: name" matches any WORD, a regex
     python -m benchmarks --check ...   make the data and compare the values, but time nothing
 """
 
@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 import torch_sciload as sl
 
@@ -87,7 +87,8 @@ def once(folder: Path, write: Callable[[Path], object]) -> Path:
 def epoch(dataset: Any, batch_size: int, **options: Any) -> Contender:
     """An epoch of a stock shuffled DataLoader, in the same order for every dataset."""
     generator = torch.Generator()
-    loader = DataLoader(dataset, batch_size, shuffle=True, generator=generator, **options)
+    sampler = RandomSampler(dataset, generator=generator)  # what shuffle=True makes
+    loader = DataLoader(dataset, batch_size, sampler=sampler, **options)
 
     def contender() -> Iterable[Any]:
         generator.manual_seed(0)
@@ -123,7 +124,9 @@ def _seconds(row: Row, race: Race, contender: Contender) -> float:
     return clock() - start
 
 
-def measure(row: Row, folder: Path, rounds: int, cores: int, seconds: float = 1) -> Result:
+def measure(
+    row: Row, folder: Path, rounds: int, cores: int, without: Iterable[str] = (), seconds: float = 1
+) -> Result:
     """Check a row, then take each contender's best of ``rounds`` rounds, run in turn.
 
     Quick contenders go on for more rounds, until they have used ``seconds / 4``; a peer that takes
@@ -131,6 +134,7 @@ def measure(row: Row, folder: Path, rounds: int, cores: int, seconds: float = 1)
     """
     torch.set_num_threads(cores if row.wall else 1)
     race = row.make(folder)
+    race.peers = {name: peer for name, peer in race.peers.items() if name not in without}
     samples = race.samples or sum(len(_arrays(batch)[0]) for batch in race.ours())
     contenders, unfit = {"ours": race.ours}, {}
     for name, peer in race.peers.items():

@@ -204,7 +204,6 @@ def value_at(cards: Bytes, place: int) -> bool | int | float | str | None:
         return {INTEGER: whole, REAL: real, LOGICAL: bool(whole)}.get(kind)
     text = match[1].rstrip()
     while cards[end : end + 8].tobytes() == b"CONTINUE" and text.endswith(b"&"):
-        if (match := _TEXT.match(cards[end + 8 : end + CARD].tobytes())) is None:
-            break
-        text, end = text[:-1] + match[1].rstrip(), end + CARD
+        match = _TEXT.match(cards[end + 8 : end + CARD].tobytes())
+        text, end = text[:-1] + (match[1].rstrip() if match else b""), end + CARD
     return text.replace(b"''", b"'").decode("latin-1").rstrip()

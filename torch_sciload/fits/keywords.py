@@ -57,8 +57,12 @@ def as_output(value: Any, keyword: Keyword, where: str) -> Any:
         if float(value) == value:
             return np.float64(value)
         cause = "float64 cannot hold. Ask for integers, as in dtype={'id': torch.int64}."
-    elif value == int(value) and -(2**63) <= value < 2**64:
+    elif (
+        (-(2**63) <= value < 2**64)
+        if isinstance(value, int)
+        else value % 1 == 0 and abs(value) < 2**53
+    ):
         return np.int64(value) if value < 2**63 else np.uint64(value)
     else:
-        cause = "no integer dtype holds. Leave this output out of dtype."
+        cause = "is not exactly a 64-bit integer. Leave this output out of dtype."
     raise DataError(f"{where}: {keyword.keyword} is {value}, which {cause}")

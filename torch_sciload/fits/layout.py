@@ -25,10 +25,11 @@ _INTEGERS = (
     "bitpix", "ndim", "count",
     "dtype",  # of the physical values, as `dtype_code` gives it
     "flip",  # the top bit, if BZERO only changes signedness
+    "shifted",  # whether BZERO would only change signedness, were it not for BLANK
     "scaled",  # whether stored values have to be made into floats
     "has_blank", "blank",
     "algorithm", "tiles", "tile_count", "row_bytes", "heap", "end", "blocksize", "bytepix",
-    "quantized", "dither", "seed", "zblank",
+    "smooth", "quantized", "dither", "seed", "zblank",
 )  # fmt: skip
 LAYOUT = np.dtype(
     [(field, "i8") for field in _INTEGERS]
@@ -84,6 +85,7 @@ def describe_image(cards: Bytes, hdu: Record, image: Record) -> int:
     # 2**63 - 1 also rounds to 2**63, but is the only such value that is an INTEGER.
     flipped = bitpix > 0 and unit and zero == shift and (bitpix < 64 or zero_kind != kinds.INTEGER)
     image.scaled = image.has_blank != 0 or not (flipped or (unit and zero == 0))
+    image.shifted = flipped
     image.flip = 1 << (bitpix - 1) if flipped and not image.scaled else 0
     if image.scaled or bitpix < 0:
         image.dtype = dtype_code(ord("f"), width if bitpix < 0 else 4 if bitpix <= 16 else 8)
@@ -160,16 +162,18 @@ def _describe_coding(cards: Bytes, image: Record) -> int:
     if image.algorithm == PLAIN:
         return word("ZCMPTYPE")
 
-    image.blocksize, image.bytepix = 32, 4
-    for n in range(1, 1000 if image.algorithm == RICE else 0):
+    image.blocksize, image.bytepix, image.smooth = 32, 4, 0
+    for n in range(1, 1000):
         place = find(cards, numbered(word("ZNAME"), n), -1)
         if place < 0:
             break
         value = integer(cards, numbered(word("ZVAL"), n), BAD)
         if digest(cards, place) == name("BLOCKSIZE"):
             image.blocksize = value
-        elif digest(cards, place) == name("BYTEPIX"):
+        elif digest(cards, place) == name("BYTEPIX") and image.algorithm == RICE:
             image.bytepix = value
+        elif digest(cards, place) == name("SMOOTH"):
+            image.smooth = number(cards, find(cards, numbered(word("ZVAL"), n), -1))[1]
         if not 0 < image.blocksize < 1 << 31 or not (1 <= image.bytepix <= 2 or image.bytepix == 4):
             return numbered(word("ZVAL"), n)
 

@@ -1,9 +1,6 @@
 """Reading boxes of one image, plain or tile-compressed, as physical values."""
 
-import ctypes
 import functools
-import threading
-import warnings
 
 import numpy as np
 
@@ -15,7 +12,6 @@ from . import layout, tiles
 from .hdus import Hdu
 from .scaling import scale_runs
 
-_ASTROPY = threading.Lock()  # its HCOMPRESS decoder keeps its state in C globals
 _FAULTS = {
     tiles.MISPLACED: "its row of the table points outside the heap, or at nothing",
     tiles.DAMAGED: "its compressed stream is damaged",
@@ -33,7 +29,7 @@ class Image:
     """
 
     def __init__(self, hdu: Hdu) -> None:
-        self.where, self._index = hdu.where, hdu.index
+        self.where = hdu.where
         self._layout = record = np.zeros(1, layout.LAYOUT)[0]
         if culprit := layout.describe_image(hdu.cards, hdu.record, record):
             raise hdu.bad_card(culprit)
@@ -46,8 +42,6 @@ class Image:
 
     def read(self, source: Source, boxes: Boxes, threads: int = 1) -> None:
         """Fill the part of each box that lies within the image."""
-        if self._algorithm == layout.HCOMPRESS:
-            return self._read_with_astropy(source, boxes)
         if self.tile_shape is not None:
             return self._read_tiles(source, self.tile_shape, boxes, threads)
         read_plain(
@@ -68,7 +62,12 @@ class Image:
 
         def decode(numbers: Ints, needed: Ints, out: Bytes) -> None:
             found, stride = located(numbers, needed), out.strides[0]
-            failed = tiles.decode_tiles(source.handle, self._layout, found, address(out), stride)
+            if self._algorithm == layout.HCOMPRESS:
+                failed = self._decode_hcompress(source, found, out)
+            else:
+                failed = tiles.decode_tiles(
+                    source.handle, self._layout, found, address(out), stride
+                )
             self._check(source, found, failed)
 
         def announce(numbers: Ints) -> None:
@@ -93,22 +92,22 @@ class Image:
             "Get a good copy of the file."
         )
 
-    def _read_with_astropy(self, source: Source, boxes: Boxes) -> None:
-        from astropy.io import fits
+    def _decode_hcompress(self, source: Source, found: tiles.Tiles, out: Bytes) -> int:
+        from .hcompress import decode_hcompress
 
-        size = int(np.prod(boxes.shape)) * self.dtype.itemsize
-        try:
-            with _ASTROPY, warnings.catch_warnings(action="ignore"), fits.open(source.file()) as hdus:
-                for start, target in zip(boxes.starts, boxes.addresses.tolist()):
-                    low, high = start.clip(0), np.minimum(start + boxes.shape, self.shape)
-                    if (low < high).all():
-                        room = np.frombuffer(
-                            (ctypes.c_char * size).from_address(target), self.dtype
-                        )
-                        inside = tuple(map(slice, low - start, high - start))
-                        section = hdus[self._index].section[tuple(map(slice, low, high))]
-                        room.reshape(boxes.shape)[inside] = section
-        except Exception as error:  # astropy's decoder raises its own bare Exception
-            raise DataError(
-                f"{self.where}: astropy cannot decode it: {error}. Get a good copy of the file."
-            ) from None
+        for k, tile in enumerate(found):
+            if tile["column"] != layout.DATA:
+                tiles.decode_tiles(
+                    source.handle, self._layout, found[k : k + 1], address(out[k]), 0
+                )
+            else:
+                stream = source.read(int(tile["offset"]), int(tile["size"])).tobytes()
+                values = decode_hcompress(stream, int(tile["count"]), bool(self._layout["smooth"]))
+                tile["fault"] = tiles.DAMAGED
+                if values is not None:
+                    tile["fault"] = tiles.finish(
+                        self._layout, tile, address(values), address(out[k])
+                    )
+            if tile["fault"]:
+                return k
+        return -1

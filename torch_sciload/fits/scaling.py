@@ -34,7 +34,7 @@ def scale_in_place(image: Record, address: int, count: int) -> None:
             for i in range(n):
                 values[i] = array_at(at, n, np.float64)[i]
         else:  # float64 cannot hold these, so they are compared, and made unsigned, as integers
-            unsigned = image.has_blank and scale == 1 and image.bzero == 2.0**63
+            unsigned = image.shifted != 0
             zero, blank = -0.0 if unsigned else zero, np.nan
             for i in range(n):
                 stored = array_at(at, n, np.int64)[i]

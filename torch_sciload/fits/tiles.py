@@ -120,7 +120,6 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
     count, width, spare = tile.needed, abs(image.bitpix) // 8, work + 8 * image.tile_count
     words, coded = array_at(work, count, np.int32), tile.column == DATA
     algorithm = image.algorithm if coded else layout.GZIP_1 if tile.column == GZIP_DATA else -1
-    found = 4  # the width of the integers in `work`, or 0 once the values are in `target`
     if algorithm == layout.RICE:
         data = array_at(source, tile.size + PADDING, np.uint8)
         used = decode_rice(data, image.bytepix, image.blocksize, words)
@@ -151,22 +150,31 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
             copy_bytes(to, source, size)
         swap_in_place(to, count * found, found, image.flip if final else 0)
         if final:
-            found = 0
-        elif found < 4:
+            if image.scaled:
+                scale_in_place(image, target, count)
+            return UNUSUAL if image.bitpix > 0 and (tile.scale != 1 or tile.zero != 0) else 0
+        if found < 4:
             resize_integers(work, found, spare, 4, count, 0)
-            copy_bytes(work, spare, 4 * count)
-    if image.bitpix > 0 and coded and (tile.scale != 1 or tile.zero != 0):
+            work = spare
+    return finish(image, tile, work, target)
+
+
+@kernel
+def finish(image: Record, tile: Record, source: int, target: int) -> int:
+    """Make a tile's int32 values into physical ones. Returns any fault."""
+    count = tile.needed
+    if image.bitpix < 0:
+        dequantize(image, tile, source, target, count)
+    elif tile.scale != 1 or tile.zero != 0:
         return UNUSUAL
-    if found and image.bitpix < 0:
-        dequantize(image, tile, work, target, count)
-    elif found:
-        resize_integers(work, 4, target, width, count, image.flip)
+    else:
+        resize_integers(source, 4, target, image.bitpix // 8, count, image.flip)
     if image.scaled:
         scale_in_place(image, target, count)
-    if found and image.bitpix > 0 and image.offsets[ZBLANK] >= 0:
-        for i in range(count):
-            if words[i] == tile.blank and image.dtype & 15 == 4:
+    for i in range(count if image.bitpix > 0 and image.offsets[ZBLANK] >= 0 else 0):
+        if array_at(source, count, np.int32)[i] == tile.blank:
+            if image.dtype & 15 == 4:
                 array_at(target, count, np.float32)[i] = np.nan
-            elif words[i] == tile.blank:
+            else:
                 array_at(target, count, np.float64)[i] = np.nan
     return 0
