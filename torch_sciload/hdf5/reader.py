@@ -88,24 +88,21 @@ class Reader:
         if len(indices) > most < len(self.groups.files):
             waves = np.unique(files, return_inverse=True)[1] // most
 
-        def read(wave: int, positions: Ints) -> None:
-            if len(positions) > 1:
-                positions = positions[indices[positions].argsort()]
-            try:
-                with contextlib.ExitStack() as stack:
-                    for found in self._find(indices[positions], files[positions], positions, stack):
-                        found.threads = batch.threads
-                        use(found)
-                return
-            except DataError as error:
-                if len(positions) == 1:
-                    raise
-                failure = error
-            for alone in positions[:, None]:
-                read(wave, alone)
-            raise failure
+        def read(positions: Ints) -> None:
+            with contextlib.ExitStack() as stack:
+                for found in self._find(indices[positions], files[positions], positions, stack):
+                    found.threads = batch.threads
+                    use(found)
 
-        batch.each_group(waves, read)
+        def read_wave(_: int, positions: Ints) -> None:
+            try:
+                read(positions[indices[positions].argsort()])
+            except DataError:
+                for alone in positions[:, None] if len(positions) > 1 else ():
+                    read(alone)
+                raise
+
+        batch.each_group(waves, read_wave)
 
     def read_row(self, index: int, batch: Batch, names: Sequence[str]) -> bool:
         """Fill a batch of one row without the cost of `each`, if its fields are plain and native.
