@@ -77,8 +77,8 @@ def test_every_format_has_a_repr_a_card_and_a_picture(tmp_path, kind):
     dataset = archive.open()
     for text in repr(dataset), dataset._repr_html_():
         assert str(archive.expected(0).shape) in text and "uint16" in text and "f0." in text
-    assert [tag for tag, _ in tags(dataset._repr_html_())].count("img") == len(dataset)
-    assert len(pixels(sl.show(dataset))) == len(dataset)
+    assert sum(tag in ("img", "svg") for tag, _ in tags(dataset._repr_html_())) == len(dataset)
+    assert len(sl.show(dataset).axes) == len(dataset)
 
 
 def test_describing_a_bad_dataset_neither_raises_nor_counts_as_a_skip():
@@ -181,7 +181,7 @@ def test_spectra_are_curves_against_their_wavelengths(tmp_path):
 def test_jag_is_drawn_as_views_by_channels(tmp_path):
     dataset = sl.JagDataset(write_bundles(tmp_path, image_shape=(4, 8, 8)), image_shape=(4, 8, 8))
     corners = np.array([axes.get_position().p0 for axes in sl.show(dataset[0]).axes])
-    assert len(corners) == 12 and [len(set(along)) for along in corners.T] == [4, 3]
+    assert len(corners) == 12 and [len(set(along)) for along in corners.round(6).T] == [4, 3]
 
 
 def test_hdf5_channels_may_come_last(tmp_path):

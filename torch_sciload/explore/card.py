@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -63,8 +62,8 @@ def _notes(dataset: Any) -> list[str]:
     notes = [_heading(part) for part in getattr(dataset, "datasets", ())[:8]]
     if files := getattr(dataset, "files", None):
         first, last = str(files[0]), str(files[-1])
-        shared = len(os.path.commonprefix([first, last]).rpartition("/")[0]) + 1
-        rest = f"{' ... ' if len(files) > 2 else ', '}{last[shared:]}" * (len(files) > 1)
+        last = last.removeprefix(first.rpartition("/")[0] + "/")
+        rest = f"{' ... ' if len(files) > 2 else ', '}{last}" * (len(files) > 1)
         notes.append(f"files: {first}{rest}")
     if (transform := getattr(dataset, "transform", None)) is not None:
         notes.append(f"then: {getattr(transform, '__name__', type(transform).__name__)}")

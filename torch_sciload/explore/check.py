@@ -103,7 +103,7 @@ def check(dataset: Any, *, ragged: Iterable[Any] | str = ()) -> Report:
 
     Args:
         dataset: Any map-style dataset, such as one of ours, a Subset or ``a + b``.
-        ragged: Outputs whose shapes may differ, because `Collate` will pad them or keep them ragged.
+        ragged: Outputs whose shapes may differ, as `Collate` will pad them or keep them ragged.
     """
     free = {ragged} if isinstance(ragged, str) else set(ragged)
     errors: dict[int, str] = {}

@@ -1,14 +1,12 @@
 """What one FITS or HDF5 file holds, for people, and for choosing what to read from it."""
 
+import contextlib
 import itertools
-import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..core.errors import DataError
 from ..core.files import FileList
-from ..core.source import Source
 
 _MOST_ENTRIES = 400
 _MOST_DEPTH = 8
@@ -20,54 +18,51 @@ class Entry(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    kind: str  # "image", "table" or "empty"; or an array's dtype
+    kind: str  # "image", "table", "empty" or "other"; or an array's dtype
     detail: str = ""
 
 
 def first_listing(
-    files: FileList, read: Callable[[Source], Iterator[Entry]]
+    files: FileList, read: Callable[[FileList, int], Iterator[Entry]]
 ) -> tuple[str, list[Entry]]:
     """The first file that can be listed, and its first entries. Bad files are for `check`."""
     for index in range(min(len(files), _MOST_TRIES)):
-        try:
-            with files.open(index) as source:
-                return files[index], list(itertools.islice(read(source), _MOST_ENTRIES))
-        except DataError:
-            continue
+        entries: list[Entry] = []
+        with contextlib.suppress(DataError):
+            entries.extend(read(files, index))
+        if entries:
+            return files[index], entries
     return files[0], []
 
 
-def hdus(source: Source) -> Iterator[Entry]:
-    """Each HDU, named as ``--hdu`` takes it."""
-    from astropy.io import fits
+def hdus(files: FileList, index: int) -> Iterator[Entry]:
+    """Each HDU, named by its index, EXTNAME and EXTVER."""
+    from ..fits import scan
+    from ..fits.hdus import FitsFile
 
-    entries = []
-    try:
-        with warnings.catch_warnings(action="ignore"), fits.open(source.file()) as file:
-            for index, hdu in enumerate(itertools.islice(file, _MOST_ENTRIES)):
-                version = f",{hdu.ver}" if "EXTVER" in hdu.header else ""
-                name = f"{index} {hdu.name}{version}".strip()
-                if isinstance(hdu, fits.BinTableHDU | fits.TableHDU):
-                    columns = " ".join(map(str, hdu.columns.names))
-                    entries.append(Entry(name, (hdu.header["NAXIS2"],), "table", columns))
-                elif hdu.is_image and hdu.shape and math.prod(hdu.shape):
-                    packing = getattr(hdu, "compression_type", "")
-                    detail = f"BITPIX {hdu.header['BITPIX']} {packing}"
-                    entries.append(Entry(name, hdu.shape, "image", detail))
-                else:
-                    entries.append(Entry(name, (), "empty"))
-    except Exception as error:  # astropy fails in many ways on a damaged file
-        if not entries:
-            raise DataError(f"{source.name}: {error}") from None
-    return iter(entries)
+    with FitsFile(files, index) as file:
+        for hdu in itertools.islice(file, _MOST_ENTRIES):
+            version = f",{hdu.get('EXTVER')}" if "EXTVER" in hdu else ""
+            name = f"{hdu.index} {hdu.get('EXTNAME', '')}{version}".strip()
+            if hdu.kind in (scan.BINARY_TABLE, scan.ASCII_TABLE):
+                numbers = range(1, min(hdu.get("TFIELDS"), 999) + 1)
+                columns = " ".join(str(hdu.get(f"TTYPE{n}", "?")) for n in numbers)
+                yield Entry(name, (hdu.get("NAXIS2"),), "table", columns)
+            elif hdu.kind in (scan.IMAGE, scan.TILED):
+                z = "Z" * (hdu.kind == scan.TILED)
+                shape = tuple(hdu.get(f"{z}NAXIS{n}") for n in range(hdu.get(f"{z}NAXIS"), 0, -1))
+                detail = f"BITPIX {hdu.get(z + 'BITPIX')} {hdu.get('ZCMPTYPE', '') if z else ''}"
+                yield Entry(name, shape, "image", detail)
+            else:
+                yield Entry(name, (), "empty" if hdu.kind == scan.EMPTY else "other")
 
 
-def arrays(source: Source) -> Iterator[Entry]:
+def arrays(files: FileList, index: int) -> Iterator[Entry]:
     """Each HDF5 array, depth first."""
     from ..hdf5.files import open_hdf5
 
-    with open_hdf5(source) as file:
-        return iter(list(itertools.islice(_walk(file, ()), _MOST_ENTRIES)))
+    with files.open(index) as source, open_hdf5(source) as file:
+        yield from itertools.islice(_walk(file, ()), _MOST_ENTRIES)
 
 
 def _walk(group: Any, above: tuple[str, ...]) -> Iterator[Entry]:

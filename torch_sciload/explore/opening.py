@@ -5,6 +5,7 @@ import ast
 import importlib
 import inspect
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -202,12 +203,14 @@ def _hdf5_options(file: str, entries: list[Entry], options: dict[str, Any]) -> d
         raise DataError(
             f"{file}: no array can be listed. Check the file, or name one with --field."
         )
-    groups = len(repeated) > 0 and len({e.name.partition("/")[0] for e in entries}) > 3
+    largest = max(entries, key=lambda entry: (len(entry.shape), entry.shape))
+    parent, _, path = largest.name.partition("/")
+    groups = path in repeated and not re.match(r"(?i)train|test|val", parent)
     samples = options.get("samples", "groups" if groups else "rows")
     if samples == "groups":
         paths = repeated or list(inner)
     else:
-        rows = max(entries, key=lambda entry: (len(entry.shape), entry.shape)).shape[:1]
+        rows = largest.shape[:1]
         samples = samples if rows else "files"
         paths = [e.name for e in entries if samples == "files" or e.shape[:1] == rows]
     return {"fields": {path: path for path in paths}, **options, "samples": samples}

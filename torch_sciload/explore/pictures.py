@@ -87,7 +87,8 @@ def panels(
         values = drawable[name]
         values = np.abs(values) if values.dtype.kind == "c" else values
         lines = values.size // values.shape[-1]
-        if values.ndim == 1 or (values.ndim < 4 and lines <= 8 and values.shape[-1] > 32 * lines):
+        thin = values.ndim < 4 and lines <= 8 and values.shape[-1] > 32 * lines
+        if values.ndim == 1 or (thin and not look.color):
             same = [n for n in axes if n != name and len(drawable[n]) == values.shape[-1]]
             x = (str(same[0]), drawable[same[0]]) if same else None
             grid = [[Panel(str(name), values.reshape(lines, -1).astype(np.float64), x=x)]]
@@ -146,6 +147,7 @@ def _image_panels(name: str, values: NDArray[Any], look: Look) -> list[list[Pane
     return [[panel(name, values)]]
 
 
+@np.errstate(over="ignore")
 def _mean(planes: NDArray[Any]) -> NDArray[np.float64]:
     """The mean of the finite values along the first axis."""
     finite = np.isfinite(planes)

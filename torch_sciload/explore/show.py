@@ -13,7 +13,7 @@ from ..batching.ragged import RaggedBatch
 from ..core.dataset import check_choice, checked_indices
 from ..core.errors import SciloadError, UsageError
 from ..core.samples import Sample, Samples, SampleTuple
-from .pictures import Channels, Look, Panel, Stretch, caption, look_of, panels
+from .pictures import Channels, Panel, Stretch, caption, look_of, panels
 from .scanning import outputs_of, scan, sources
 
 try:
@@ -26,7 +26,7 @@ _COLUMNS = 8
 _USUAL_PANELS = 16
 _INCHES = 1.5
 
-_Item = tuple[int, dict[Any, Any], Look]
+_Block = tuple[list[str], list[list[Panel]]]  # a sample's lines of title, and its rows of panels
 
 
 class _Figure(Figure):
@@ -76,11 +76,11 @@ def show(
     if isinstance(channels, str):
         check_choice("channels", channels, ["all"])
     wanted = [outputs] if isinstance(outputs, str) else outputs
-    given = {"stretch": stretch, "origin": origin, "channels": channels}
-    given["classes"] = None if classes is None else {"label": classes, 1: classes}  # type: ignore[assignment]
-    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    given: dict[str, Any] = {"stretch": stretch, "origin": origin, "channels": channels}
+    given["classes"] = None if classes is None else {"label": classes, 1: classes}
+    changes = {key: value for key, value in given.items() if value is not None}
 
-    blocks: list[tuple[list[str], list[list[Panel]]]] = []
+    blocks: list[_Block] = []
     for index, sample, look in _items(data, count, indices, batched):
         look = look._replace(**changes)
         if not (rows := panels(sample, look, wanted)):
@@ -105,7 +105,9 @@ def _items(data: Any, count: int | None, indices: Any, batched: bool | None) -> 
     look, most = look_of(data), _USUAL_PANELS if count is None else count
 
     def chosen(size: int) -> list[int]:
-        return checked_indices(range(size)[:most] if indices is None else indices, size).tolist()
+        return checked_indices(
+            range(min(most, size)) if indices is None else indices, size
+        ).tolist()
 
     if hasattr(data, "__iter__") and (isinstance(data, DataLoader) or hasattr(data, "loader")):
         dataset = getattr(data, "loader", data).dataset
@@ -152,26 +154,26 @@ def _span(panel: Panel) -> int:
     return 1 if panel.origin else 3
 
 
-def _draw(blocks: list[tuple[list[str], list[list[Panel]]]]) -> Figure:
-    """Lay out a block of panels for each sample. Places are in inches, which is quick and even."""
+def _draw(blocks: list[_Block]) -> Figure:
+    """Set each sample's block of panels in lines, like words. Places are in inches."""
     blocks = [(title, _wrapped(rows)) for title, rows in blocks]
-    wide = max(sum(map(_span, row)) for _, rows in blocks for row in rows)
-    tall = max(len(rows) for _, rows in blocks)
+    widths = [max(sum(map(_span, row)) for row in rows) for _, rows in blocks]
     named = any(len(rows) > 1 or len(rows[0]) > 1 for _, rows in blocks)
-    across = min(len(blocks), max(1, _COLUMNS // wide))
-    down = -(-len(blocks) // across)
-    cell = _INCHES * max(1, min(3, 4.5 / (across * wide), 3 / (down * tall)))
-    head = 0.1 + 0.16 * max(len(title) for title, _ in blocks)
-    gap = 0.06 if wide == 1 else 0.2
-    block_width, block_height = wide * cell + gap, tall * cell + head
-    width, height = across * block_width + gap, down * block_height + 0.06
+    cell = _INCHES * max(1, min(3, 4.5 / sum(widths), 3 / len(blocks[0][1])))
+    head, gap = 0.1 + 0.16 * max(len(title) for title, _ in blocks), 0.2 if named else 0.06
+    corners, left, top, used, width, height = [], gap, head, 0, 0.0, 0.0
+    for (_, rows), wide in zip(blocks, widths):
+        if used and used + wide > _COLUMNS:
+            left, top, used = gap, height + head, 0
+        corners.append((left, top))
+        left, used = left + wide * cell + gap, used + wide
+        width, height = max(width, left), max(height, top + len(rows) * cell + 0.06)
     figure = pyplot.figure(figsize=(width, height), dpi=100, FigureClass=_Figure)
-    for number, (title, rows) in enumerate(blocks):
-        left, top = gap + number % across * block_width, height - number // across * block_height
+    for (title, rows), (left, top) in zip(blocks, corners):
         for r, row in enumerate(rows):
-            x, y = left, top - head - (r + 1) * cell
+            x = left
             for panel in row:
-                box = np.array([x, y, _span(panel) * cell, cell])
+                box = np.array([x, height - top - (r + 1) * cell, _span(panel) * cell, cell])
                 box += (0.015, 0.015, -0.03, -0.03) if panel.origin else (0.45, 0.36, -0.5, -0.39)
                 axes = figure.add_axes(tuple(box / [width, height, width, height]))
                 _fill(axes, panel, named)
