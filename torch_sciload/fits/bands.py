@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.errors import DataError, UsageError
 from ..core.files import FileList, is_url
@@ -37,6 +38,8 @@ class Bands:
     """
 
     def __init__(self, files: FileList, outputs: Mapping[str, Any], bands: BandsLike | None):
+        if not outputs:
+            raise UsageError("hdus is empty. Choose at least one HDU.")
         self.files, self.in_hdus = files, False
         self.names: list[str] | None = None
         self.members = np.arange(len(files))[:, None]
@@ -57,7 +60,7 @@ class Bands:
         else:
             named = all(isinstance(mark, str) for mark in marks)
             found = _by_word(files, marks) if named else {}
-            hdus = [mark if own is None else own for mark, own in zip(marks, self._first)]
+            hdus = [mark if own is None else own for mark, own in zip(marks, self.first_selectors)]
             present = self._present(hdus) if len(set(map(str, hdus))) == len(hdus) else 0
             self.in_hdus = not named or present == len(marks) or bool(present and not found)
             if self.in_hdus:
@@ -66,7 +69,8 @@ class Bands:
         self._group_by_name(found)
 
     @property
-    def _first(self) -> list[Any]:
+    def first_selectors(self) -> list[Any]:
+        """The first output's HDU in each band."""
         return next(iter(self.selectors.values()))
 
     def _present(self, hdus: list[Any]) -> int:
@@ -116,42 +120,48 @@ class Bands:
                 )
             group[band] = index
         self.members, self._keys = np.array(list(groups.values())), FileList(groups)
-        if len(self.names) > 1 and len(groups) == len(found):  # no two names go together
-            self.regroup_by_sky()
+        present = self.members >= 0
+        kinds, kind_of = np.unique(present, axis=0, return_inverse=True)
+        self.regroup_by_sky((~(kinds @ kinds.T)).any(1)[kind_of])  # those that others may complete
 
-    def regroup_by_sky(self, complete: bool = False) -> bool:
-        """Group files by where they lie, if that leaves fewer gaps, or if ``complete``, none."""
-        if self._keys is None:
-            return False
+    def regroup_by_sky(self, chosen: NDArray[np.bool_]) -> None:
+        """Group the files of some groups again by where they lie, unless that adds groups."""
+        if self._keys is None or not chosen.any():
+            return
         try:
-            members = self._by_sky()
+            regrouped = self._by_sky(self.members[chosen])
         except DataError:  # then the names stand, and their gaps or grids are reported
-            return False
-        if (members < 0).any() if complete else len(members) >= len(self.members):
-            return False
-        keys = {i: key for key, row in zip(self._keys, self.members.tolist()) for i in row}
-        self.members = members
-        self._keys = FileList(keys[row[row >= 0][0]] for row in members)
-        return True
+            return
+        if len(regrouped) <= chosen.sum():
+            keys = {i: key for key, row in zip(self._keys, self.members.tolist()) for i in row}
+            self.members = np.concatenate([self.members[~chosen], regrouped])
+            self.members = self.members[self.first_files().argsort()]
+            self._keys = FileList(map(keys.__getitem__, self.first_files().tolist()))
 
-    def _by_sky(self) -> Ints:
-        members = np.full((int((self.members >= 0).sum()), self.members.shape[1]), -1)
+    def _by_sky(self, named: Ints) -> Ints:
+        """Put each file in the nearest group that the bands before it have made, or a new one."""
+        members = np.full((int((named >= 0).sum()), named.shape[1]), -1)
         centers, count = np.empty((len(members), 3)), 0
-        for band, indices in enumerate(self.members.T):
-            earlier = count
+        for band, indices in enumerate(named.T):
+            order = centers[:count, 2].argsort()
+            heights = centers[order, 2]
             for index in indices[indices >= 0].tolist():
                 with FitsFile(self.files, index) as file:
-                    center, radius = footprint_of(file, self._first[band]).circle()
-                gaps = np.linalg.norm(centers[:earlier] - center, axis=1)
-                near = np.flatnonzero(
-                    gaps < min(_SAME_PLACE * radius, 2 * gaps.min(initial=2) + 1e-9)
-                )
+                    center, radius = footprint_of(file, self.first_selectors[band]).circle()
+                reach = _SAME_PLACE * radius
+                near = order[slice(*heights.searchsorted([center[2] - reach, center[2] + reach]))]
+                gaps = np.linalg.norm(centers[near] - center, axis=1)
+                near = near[gaps < min(reach, 2 * gaps.min(initial=2) + 1e-9)]
                 if len(near) > 1 or (members[near, band] >= 0).any():
                     raise DataError(f"{self.files[index]}: several files lie at this place.")
                 if not len(near):
                     near, centers[count], count = np.array([count]), center, count + 1
                 members[near, band] = index
         return members[:count]
+
+    def first_files(self) -> Ints:
+        """The number of each group's first file."""
+        return self.members[np.arange(len(self.members)), (self.members >= 0).argmax(1)]
 
     def require_all(self) -> None:
         """Raise if some group lacks a band's file."""
@@ -224,7 +234,7 @@ def _without(word: re.Pattern[str], text: str) -> str:
 def _by_word(files: FileList, marks: list[str]) -> dict[int, tuple[int, str]]:
     """For each file whose path holds a band: that band, and the path without it."""
     word, paths, found = _word(marks), list(files), {}
-    root = os.path.commonprefix(paths).rpartition("/")[0] + "/"
+    root = os.path.commonprefix(paths).rpartition("/")[0] + "/"  # noqa: RUF071 (URLs too)
     for index, path in enumerate(paths):
         rest = stem(path[len(root) :])
         bands = {int(str(match.lastgroup)[1:]) for match in word.finditer(rest)}

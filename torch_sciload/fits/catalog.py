@@ -22,12 +22,13 @@ from .delimited import parse_cells, read_cells
 
 Masked = np.ma.MaskedArray[Any, Any]
 ColumnsLike = str | Sequence[str] | Mapping[str, str]
+ClassesLike = Sequence[str] | Mapping[str, Sequence[str]]
 
 _ASTROPY_FORMATS = {  # by how a file starts
     rb"SIMPLE  =": "fits",
     rb"(\xef\xbb\xbf)?\s*# %ECSV": "ascii.ecsv",
     rb"# +1 +[A-Z_]+ ": "ascii.sextractor",
-    rb"\\.*\n(\\.*\n)*\|": "ascii.ipac",
+    rb"(\\.*\n)*\|.*\|\s*\n\|\s*[a-z]+\s*\|": "ascii.ipac",
     rb"\s*<(\?xml|VOTABLE)": "votable",
 }
 
@@ -197,7 +198,7 @@ class Columns:
         catalog: Catalog,
         columns: ColumnsLike | None,
         rows: Ints,
-        classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+        classes: ClassesLike | None = None,
     ) -> None:
         self.values: dict[str, NDArray[Any]] = {}
         self.classes: dict[str, list[str]] = {}

@@ -23,7 +23,7 @@ _DEC = re.compile(
     r"(.*[_ .]|target|obj|plug)?(de[cl]*|delta(win)?|declination)(?![^_ (\[]).*", re.I
 )
 _EPOCH = re.compile(r"_?(j?2000|deg(rees)?|icrs|mean|stack)", re.I)
-_SEXAGESIMAL = re.compile(r"([-+]?)(\d+)([ :hd°]) *(\d+)[ :m'] *(\d+\.?\d*)[s\"]?")
+_SEXAGESIMAL = re.compile(r"([-+]?)(\d+)([ :hd°]) *([0-5]?\d)[ :m'] *([0-6]?\d(?:\.\d*)?)[s\"]?")
 
 
 class Pixels(NamedTuple):
@@ -40,7 +40,9 @@ def positions_of(catalog: Catalog, coords: CoordsLike | None) -> Pixels | SkyCoo
         if not hasattr(column := catalog.raw(coords), "transform_to"):
             raise UsageError(f"{catalog.where}: {coords!r} is not a SkyCoord column. {_FORMS}")
         return SkyCoord(column)
-    if not isinstance(coords, Mapping):
+    if [str(name).lower() for name in coords] in (["l", "b"], ["glon", "glat"]):
+        coords = coords if isinstance(coords, Mapping) else dict(zip("lb", coords))
+    elif not isinstance(coords, Mapping):
         if len(coords) != 2 or not (_names(_RA, coords[0]) and _names(_DEC, coords[1])):
             raise UsageError(
                 f"coords is {coords!r}, which does not read as right ascension, then declination. "

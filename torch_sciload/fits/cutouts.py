@@ -1,5 +1,6 @@
 """Cutouts of large images and cubes, read in place."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -11,7 +12,7 @@ from ..core.errors import DataError, UsageError
 from ..core.files import Files, find_files
 from ..core.syscalls import Ints
 from .bands import Bands, BandsLike, footprint_of
-from .catalog import Catalog, Columns, ColumnsLike, named_columns
+from .catalog import Catalog, ClassesLike, Columns, ColumnsLike, named_columns
 from .hdus import FITS
 from .joins import files_of_rows
 from .places import Floats, Grid, Listed, corners_of, extents, listed_centers, z_order
@@ -21,6 +22,8 @@ from .stacks import Fill, Group, Layout, Stacks, overlap
 if TYPE_CHECKING:
     from .coords import CoordsLike
     from .sky import SkyMatcher
+
+_MOST_PIXELS = 1 << 31
 
 
 class FitsCutoutDataset(SampleDataset):
@@ -76,7 +79,7 @@ class FitsCutoutDataset(SampleDataset):
         catalog: Any = None,
         coords: "CoordsLike | None" = None,
         columns: ColumnsLike | None = None,
-        classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+        classes: ClassesLike | None = None,
         channel_axis: bool = False,
         integer_fill: Fill = 0,
         band_fill: Fill | None = None,
@@ -88,6 +91,8 @@ class FitsCutoutDataset(SampleDataset):
         **options: Unpack[Options],
     ) -> None:
         self.size, self._valid, self._provenance = extents("size", size), valid, provenance
+        if math.prod(self.size) > _MOST_PIXELS:
+            raise UsageError(f"size is {size!r}. A cutout may have {_MOST_PIXELS:,} pixels.")
         by_catalog = catalog is not None and (centers_yx is None or coords is not None)
         if (centers_yx is not None) + (stride is not None) + by_catalog != 1:
             raise UsageError("Say where the cutouts are with one of centers_yx, stride or catalog.")
@@ -106,7 +111,7 @@ class FitsCutoutDataset(SampleDataset):
             self._bands, channel_axis, band_fill, grid_tolerance, integer_fill, floats
         )
         self.bands, self._skip = self._bands.names, options.get("on_error") == "skip"
-        self._match_bands(band_fill is not None)
+        self._first_files = self._bands.first_files()
         table = None if catalog is None else Catalog(catalog, storage_options)
         self._on_sky = False
         self.rows: Ints | None = None
@@ -128,26 +133,11 @@ class FitsCutoutDataset(SampleDataset):
         self.column_classes = self._columns.classes if self._columns else {}
         super().__init__(self._bands.files, outputs, len(self._places), **options)
 
-    def _match_bands(self, may_lack: bool) -> None:
-        """Let the sky pair the bands, where their names leave gaps or pair unlike grids."""
-        if self.bands is None or self._bands.in_hdus:
-            return
-        if (self._bands.members < 0).any():
-            self._bands.regroup_by_sky()
-        if not may_lack:
-            self._bands.require_all()
-        try:
-            for mosaic in range(len(self._bands.members)):
-                with Group(self._bands, mosaic) as group:
-                    self._stacks.layout(group)
-        except DataError:  # if it stands, `_survey` meets it again
-            self._bands.regroup_by_sky(complete=True)
-
     def _survey(self, matcher: "SkyMatcher | None" = None) -> None:
         """Note each mosaic's shape, tiles and WCS. One that is skipped has shape 0."""
         count, axes = len(self._bands.members), len(self.size)
         self._shapes, self._tiles = np.zeros((count, axes), np.int64), np.ones((count, axes), int)
-        self._wcs = np.zeros(count, np.int64)
+        self._wcs, self.skipped_files = np.zeros(count, np.int64), {}
         for mosaic in range(count):
             try:
                 with Group(self._bands, mosaic) as group:
@@ -155,12 +145,13 @@ class FitsCutoutDataset(SampleDataset):
                     shape = self._cut_shape(mosaic, layout)
                     band, image = next((k, im) for k, im in enumerate(layout.first.images) if im)
                     if matcher is not None and (file := group.files[band]):
-                        selector = next(iter(self._bands.selectors.values()))[band]
+                        selector = self._bands.first_selectors[band]
                         matcher.add(mosaic, footprint_of(file, selector))
             except DataError as error:
                 if not self._skip:
                     raise
                 logger.warning("Skipping a mosaic: %s", error)
+                self.skipped_files[self._bands.path(mosaic)] = str(error)
                 continue
             self._shapes[mosaic], self._wcs[mosaic] = shape, layout.wcs
             self._tiles[mosaic] = (image.tile_shape or (1,) * (axes - 1) + shape[-1:])[-axes:]
@@ -248,7 +239,7 @@ class FitsCutoutDataset(SampleDataset):
         if self._columns is not None:
             self._columns.read(indices, batch)
         if self._provenance:
-            batch.assign("file", None, self._first_files(mosaics))
+            batch.assign("file", None, self._first_files[mosaics])
             batch.assign("corner_yx", None, corners)
 
     def _check_unmoved(self, mosaic: int, layout: Layout) -> None:
@@ -272,10 +263,6 @@ class FitsCutoutDataset(SampleDataset):
             inside = np.zeros(self.size, bool)
             inside[overlap(corners[position].tolist(), shape[-len(self.size) :])] = True
             batch.put("valid", position, whole & inside)
-
-    def _first_files(self, mosaics: Ints) -> Ints:
-        members = self._bands.members[mosaics]
-        return members[np.arange(len(members)), (members >= 0).argmax(1)]
 
     def origin(self, index: int) -> str:
         """A sample's file, its first pixel there, and its row."""

@@ -76,8 +76,8 @@ def _find_header(text: bytes, where: str) -> tuple[str, int, list[str]]:
             if len(cells) >= width and named > 1:
                 break
         elif len(cells) >= width - 1 and 2 * named > min(width, 3) - (width == 1):
-            # Titles and group names leave most cells empty; a header leaves two at most.
-            if is_comment or (not comment and names.count("") > min(2, named - 2)):
+            # Group names, above the header, leave cells empty. So does a header, over an index.
+            if is_comment or (not comment and names[0] and named > sum(map(bool, names))):
                 start, names, is_comment = line, cells, comment
             elif not comment:
                 break

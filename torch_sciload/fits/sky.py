@@ -11,7 +11,7 @@ from astropy.wcs import WCS
 from astropy.wcs.utils import wcs_to_celestial_frame
 from numpy.typing import NDArray
 
-from ..core.errors import DataError
+from ..core.errors import DataError, UsageError
 from ..core.source import Source
 from ..core.syscalls import Ints
 from .hdus import Hdu
@@ -126,15 +126,23 @@ class SkyMatcher:
         vectors = _vectors(_degrees(positions))
         self._order = vectors[2].argsort()  # by latitude, with NaN last
         self._vectors = vectors[:, self._order]
+        self._grids: dict[tuple[float, ...], str] = {}
         self._scores = np.full((2, len(positions)), -1.0)
         self.mosaics = np.full(len(positions), -1)
         self.centers_yx = np.zeros((len(positions), 2))
 
     def add(self, number: int, footprint: Footprint) -> None:
         """Give this mosaic the objects that it covers better than any before it."""
-        near = self._within(*footprint.circle(self._positions.frame.replicate_without_data()))
-        if not len(near):
+        center, radius = footprint.circle(self._positions.frame.replicate_without_data())
+        if not len(near := self._within(center, radius)):
             return
+        grid = *center.round(11).tolist(), round(radius, 11), *footprint.shape
+        if (other := self._grids.setdefault(grid, footprint.where)) != footprint.where:
+            raise UsageError(
+                f"{other} and {footprint.where} cover the same sky, so only their order could "
+                "choose between them. If they are bands, give bands=[...]. Otherwise leave one "
+                "out of files, as with a glob like 'survey/*image*'."
+            )
         centers = footprint.pixels_yx(self._positions[near])
         before, after = centers + 0.5, np.array(footprint.shape) - 0.5 - centers
         held = (np.minimum(before, self._half) + np.minimum(after, self._half)).prod(1)

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import re
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from ..core.errors import DataError, UsageError
 from ..core.source import Source, Stamp, address
 from ..core.syscalls import Ints
 from .bands import Bands, footprint_of, has_hdu
+from .grids import wcs_checksum
 from .hdus import FitsFile, Hdu
 from .pixels import Image
 
@@ -23,11 +22,11 @@ Fill = float | Mapping[str, float]
 Shape = tuple[int, ...]
 
 _MOST_LAYOUTS = 2048
-_WCS_CARD = re.compile(
-    rb"(?:.{80})*?((?:C(?:TYPE|RVAL|RPIX|DELT|ROTA|UNIT)[12] |(?:CD|PC|PV|D[PQ])[\d_]+ *=|[AB]_\d"
-    rb"|L(?:ON|AT)POLE|RADE|EQUINOX)[^/]{0,32})",
-    re.S,
-)
+_PROBED = 16
+
+
+class _GridError(DataError):
+    """Bands lie on different pixel grids."""
 
 
 class Stack(NamedTuple):
@@ -49,6 +48,11 @@ class Layout(NamedTuple):
     def first(self) -> Stack:
         """The first output, which positions refer to."""
         return next(iter(self.stacks.values()))
+
+    @property
+    def first_band(self) -> int:
+        """The first band that is not missing."""
+        return next(band for band, image in enumerate(self.first.images) if image)
 
 
 class Group(contextlib.ExitStack):
@@ -91,7 +95,23 @@ class Stacks:
         self._band_fill, self._integer_fill = band_fill, integer_fill
         self._tolerance = grid_tolerance
         self._layouts: dict[int, Layout] = {}
-        self._agreed = np.full(len(bands.members), -1)  # a checksum of the WCSs last found to agree
+        self._agreed: set[int] = set()  # hashes of the checksums of WCSs that were found to agree
+        if bands.names is not None and not bands.in_hdus:
+            self._check_pairing()
+
+    def _check_pairing(self) -> None:
+        """Let the sky pair the bands, if their names turn out to pair unlike grids."""
+        try:
+            for number in np.flatnonzero((self.bands.members >= 0).all(1))[:_PROBED].tolist():
+                with Group(self.bands, number) as group:
+                    self.layout(group)
+        except _GridError:  # if it stands, reading meets it again
+            self.bands.regroup_by_sky(np.ones(len(self.bands.members), bool))
+        except DataError:
+            pass
+        self._layouts.clear()
+        if self._band_fill is None:
+            self.bands.require_all()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_layouts": {}}
@@ -102,7 +122,7 @@ class Stacks:
         if (layout := self._layouts.get(group.number)) is None or layout.stamps != stamps:
             hdus = {name: self._hdus(group, name) for name in self.bands.selectors}
             stacks = {name: self._stack(name, own) for name, own in hdus.items()}
-            checksums = [wcs_checksum(hdu) for hdu in next(iter(hdus.values())) if hdu]
+            checksums = [wcs_checksum(hdu.cards) for hdu in next(iter(hdus.values())) if hdu]
             self._check_grids(group, next(iter(hdus.values())), checksums)
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
@@ -134,7 +154,7 @@ class Stacks:
         dtype = np.result_type(*dtypes)
         for where, image in found:
             if image.shape != model.shape:
-                raise DataError(
+                raise _GridError(
                     f"The bands' pixel grids disagree: {first} has shape {model.shape}, but "
                     f"{where} has {image.shape}. Resample the bands onto one grid."
                 )
@@ -148,21 +168,24 @@ class Stacks:
         return Stack(images, model.shape, dtype)
 
     def _check_grids(self, group: Group, hdus: list[Hdu | None], checksums: list[int]) -> None:
-        together = zlib.crc32(repr(checksums).encode())
-        if len(set(checksums)) == 1 or self._agreed[group.number] == together:
+        if self.known_to_agree(checksums):
             return
-        if self._tolerance < math.inf:
-            present = [(file, hdu) for file, hdu in zip(group.files, hdus) if file and hdu]
-            footprints = [footprint_of(file, hdu.index) for file, hdu in present]
-            first, *others = [each for each in footprints if each.wcs] or footprints
-            for other in others:
-                if not (offset := first.offset(other)) <= self._tolerance:
-                    raise DataError(
-                        f"The bands' pixel grids disagree: by their WCS, {first.where} and "
-                        f"{other.where} are up to {offset:.3g} pixels apart. Resample the bands "
-                        "onto one grid, or raise grid_tolerance."
-                    )
-        self._agreed[group.number] = together
+        present = [(file, hdu) for file, hdu in zip(group.files, hdus) if file and hdu]
+        footprints = [footprint_of(file, hdu.index) for file, hdu in present]
+        first, *others = [each for each in footprints if each.wcs] or footprints
+        for other in others:
+            if not (offset := first.offset(other)) <= self._tolerance:
+                raise _GridError(
+                    f"The bands' pixel grids disagree: by their WCS, {first.where} and "
+                    f"{other.where} are up to {offset:.3g} pixels apart. Resample the bands "
+                    "onto one grid, or raise grid_tolerance."
+                )
+        self._agreed.add(hash(tuple(checksums)))
+
+    def known_to_agree(self, checksums: list[int]) -> bool:
+        """Whether bands with these `wcs_checksum`s need no closer look."""
+        alike = len(set(checksums) - {0}) < 2 or self._tolerance == math.inf
+        return alike or hash(tuple(checksums)) in self._agreed
 
     def sample_shape(self, shape: Shape) -> Shape:
         """An output's shape, given that of one band."""
@@ -216,14 +239,6 @@ class Stacks:
 def overlap(start: list[int], shape: Shape) -> tuple[slice, ...]:
     """The part of a box at ``start`` that lies within an array of ``shape``."""
     return tuple(slice(max(0, -at), max(0, length - at)) for at, length in zip(start, shape))
-
-
-def wcs_checksum(hdu: Hdu) -> int:
-    """A number that differs between headers whose WCS cards do."""
-    cards, checksum, at = bytes(hdu.cards), 0, 0
-    while match := _WCS_CARD.match(cards, at):
-        checksum, at = checksum + zlib.crc32(match[1]) ** 2, match.start(1) + 80
-    return checksum % (2**61 - 1)
 
 
 def _read_apart(source: Source, image: Image, starts: Ints, box: Shape, threads: int) -> Any:

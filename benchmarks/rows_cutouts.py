@@ -1,0 +1,155 @@
+"""Cutouts of mosaics and cubes. Every peer keeps its file open, and is given the same batches."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from astropy.coordinates import SkyCoord
+from astropy.io import fits
+from astropy.wcs import WCS
+from torch.utils.data import DataLoader, Dataset
+
+import torch_sciload as sl
+
+from .harness import Race, once, row
+
+Cutter = Callable[[tuple[slice, ...]], Any]
+
+MOSAIC, CUBE = (4096, 4096), (64, 512, 512)
+ROWS, SQUARES = (1, 4096), (256, 256)
+
+
+def image(folder: Path, shape: tuple[int, ...], tiles: tuple[int, ...] | None) -> Path:
+    """Sky noise with stars, as float32: plain, or in Rice tiles."""
+
+    def write(home: Path) -> None:
+        rng = np.random.default_rng(0)
+        data = 1000 + 12 * rng.standard_normal(shape, np.float32)
+        stars = rng.integers(0, data.size, data.size // 2000)
+        data.ravel()[stars] += rng.lognormal(6, 1, len(stars))
+        hdu = fits.CompImageHDU(data, tile_shape=tiles) if tiles else fits.ImageHDU(data)
+        hdu.writeto(home / "image.fits", overwrite=True)
+
+    return once(folder.parent / "_".join(map(str, shape + (tiles or ()))), write) / "image.fits"
+
+
+def cutters(path: Path, compressed: bool) -> dict[str, Cutter]:
+    import fitsio
+    import rustfits
+    import torchfits
+
+    hdu = fits.open(path)[1]
+    array = hdu.section if compressed else hdu.data
+    c_hdu, rust_hdu = fitsio.FITS(path)[1], rustfits.FITS(str(path))[1]
+    reader = torchfits.open_subset_reader(str(path), 1)
+    return {
+        "astropy": lambda box: torch.from_numpy(array[box].astype(np.float32)),
+        "fitsio": lambda box: torch.from_numpy(c_hdu[box]),
+        "rustfits": lambda box: torch.from_numpy(rust_hdu[box]),
+        "torchfits": lambda box: reader(box[-1].start, box[-2].start, box[-1].stop, box[-2].stop),
+    }
+
+
+class Peer(Dataset):
+    def __init__(self, cut: Cutter, boxes: list[tuple[slice, ...]]) -> None:
+        self.cut, self.boxes = cut, boxes
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.cut(self.boxes[index])
+
+
+def declare(
+    name: str,
+    tiles: tuple[int, ...] | None = None,
+    *,
+    shape: tuple[int, ...] = MOSAIC,
+    size: int = 64,
+    batch_size: int = 256,
+    batches: int = 1,
+    neighbours: bool = False,
+    target: float = 1,
+) -> None:
+    """A row that reads the first ``batches`` of an epoch over 20,000 random positions."""
+
+    @row("cutouts", name, target=target)
+    def race(folder: Path) -> Race:
+        path, count = image(folder, shape, tiles), 20_000
+        corners = np.random.default_rng(1).integers(0, shape[-1] - size, (count, 2))
+        dataset = sl.FitsCutoutDataset(path, size, centers_yx=corners + (size - 1) / 2, threads=1)
+        order = [list(range(k * batch_size, (k + 1) * batch_size)) for k in range(batches)]
+        if neighbours:
+            order = list(sl.NeighborBatchSampler(dataset, batch_size))[:batches]
+        whole = tuple(slice(0, length) for length in shape[:-2])
+        boxes = [(*whole, slice(y, y + size), slice(x, x + size)) for y, x in corners.tolist()]
+
+        def loading(source: Dataset) -> Callable[[], DataLoader]:
+            return lambda: DataLoader(source, batch_sampler=order)
+
+        peers = {name: Peer(cut, boxes) for name, cut in cutters(path, bool(tiles)).items()}
+        return Race(loading(dataset), {name: loading(peer) for name, peer in peers.items()})
+
+
+declare("64x64 of 4096x4096, plain", batches=32, target=2.5)
+declare("64x64 of 4096x4096, Rice rows", ROWS, target=2.5)
+declare("64x64, Rice rows, neighbour sampler", ROWS, neighbours=True, target=20)
+declare("64x64, Rice 256x256 tiles", SQUARES)
+declare("64x64, Rice 256x256 tiles, neighbour sampler", SQUARES, neighbours=True)
+declare("16x16, plain", size=16, batches=32)
+declare("512x512, plain", size=512, batch_size=16, batches=16)
+declare("64x64, plain, batch size 1", batch_size=1, batches=1000)
+declare("64x64, Rice rows, batch size 1", ROWS, batch_size=1, batches=64)
+declare("64x32x32 of a cube, plain", shape=CUBE, size=32, batch_size=32, batches=8)
+declare("64x32x32 of a cube, Rice rows", (1, 1, 512), shape=CUBE, size=32, batch_size=16)
+
+
+def survey(folder: Path) -> None:
+    """Ten by ten overlapping 4096x4096 mosaics. Only headers matter, so the files are sparse."""
+    for k in range(100):
+        wcs = WCS(naxis=2)
+        wcs.wcs.ctype, wcs.wcs.crpix = ["RA---TAN", "DEC--TAN"], [2048.5, 2048.5]
+        wcs.wcs.crval, wcs.wcs.cdelt = [150.1 + k % 10 / 5, k // 10 / 5 - 0.9], [-5e-5, 5e-5]
+        header = fits.PrimaryHDU(np.zeros((1, 1), np.uint8), wcs.to_header()).header
+        header.update(NAXIS1=4096, NAXIS2=4096)
+        with open(folder / f"{k:02}.fits", "wb") as file:
+            file.write(header.tostring().encode())
+            file.truncate(2880 * 5828)
+
+
+def catalog(count: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return {"ra": rng.uniform(150, 152, count), "dec": rng.uniform(-1, 1, count)}
+
+
+@row("cutouts", "matching 50,000 sky positions to 100 mosaics", loading=False)
+def matching(folder: Path) -> Race:
+    paths, rows = sorted(once(folder.parent / "survey", survey).glob("*.fits")), catalog(50_000)
+
+    def ours() -> Any:
+        dataset = sl.FitsCutoutDataset(paths, 1, catalog=rows)
+        yield dataset._locality()[0]
+
+    def by_astropy() -> Any:
+        positions, margins = SkyCoord(**rows, unit="deg"), []
+        for path in paths:
+            xy = np.array(WCS(fits.getheader(path)).world_to_pixel(positions))
+            margins.append(-abs(xy - 2047.5).max(0))
+        yield np.argmax(margins, 0)
+
+    return Race(ours, {"astropy": by_astropy})
+
+
+if __name__ == "__main__":  # python -m benchmarks.rows_cutouts: a million rows, from CSV
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as name:
+        survey(home := Path(name))
+        positions = np.stack(list(catalog(10**6).values()), 1)
+        np.savetxt(home / "catalog.csv", positions, "%.8f", ",", header="ra,dec", comments="")
+        start = time.perf_counter()
+        matched = sl.FitsCutoutDataset(home, 64, catalog=home / "catalog.csv")
+        print(
+            f"{len(matched):,} rows matched to 100 mosaics in {time.perf_counter() - start:.1f} s"
+        )

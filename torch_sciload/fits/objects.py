@@ -1,0 +1,159 @@
+"""Reading a batch in which each sample is the bands of one object, or one plane of a cube."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.batch import Batch
+from ..core.dataset import logger
+from ..core.errors import DataError
+from ..core.syscalls import Ints
+from .grids import wcs_checksums
+from .keywords import Keyword
+from .layout import MOST_IMAGE_BYTES
+from .samples import FileReader
+from .selectors import encoded
+from .stacks import Group, Layout, Stacks
+
+_SMALL_BYTES = 1 << 19  # up to this, an extra copy costs less than Python does for a file
+
+
+class ObjectReader:
+    """Reads groups of files whole, or with ``plane_axes``, a plane of so many axes at a time.
+
+    Keywords come from a group's first band.
+    """
+
+    def __init__(
+        self, stacks: Stacks, keywords: Mapping[str, Keyword], plane_axes: int | None
+    ) -> None:
+        self._stacks, self._keywords, self._axes = stacks, keywords, plane_axes
+        self._bands = bands = stacks.bands
+        self.counts = np.ones(len(bands.members), np.int64)  # of each group's samples
+        self._small = plane_axes is None  # as the last sample was
+        self._readers: list[FileReader] = []  # for each file of a group
+        every = range(bands.members.shape[1])
+        for own in [every] if bands.in_hdus else [[band] for band in every]:
+            images = {f"{n}\0{k}": hdus[k] for n, hdus in bands.selectors.items() for k in own}
+            self._readers.append(
+                FileReader(bands.files, images, {} if own[0] else self._in(0), False)
+            )
+
+    def _in(self, band: int) -> dict[str, Keyword]:
+        """The keywords, as they are looked up in one band."""
+        first = self._bands.first_selectors[band]
+        return {
+            name: keyword._replace(selector=first) if keyword.in_primary else keyword
+            for name, keyword in self._keywords.items()
+        }
+
+    def count_planes(self, groups: Ints, skip: bool) -> dict[str, str]:
+        """Set `counts`. Returns the files that were skipped, each with its error."""
+        skipped = {}
+        for number in groups.tolist():
+            try:
+                with Group(self._bands, number) as group:
+                    leading = self._leading(number, self._stacks.layout(group))
+                self.counts[number] = math.prod(leading)
+            except DataError as error:
+                if not skip:
+                    raise
+                logger.warning("Skipping a cube: %s", error)
+                self.counts[number], skipped[self._bands.path(number)] = 0, str(error)
+        return skipped
+
+    def _leading(self, number: int, layout: Layout) -> tuple[int, ...]:
+        """The axes that number the planes. Each output has them all, or none."""
+        if self._axes is None:
+            return ()
+        leading = layout.first.shape[: -self._axes]
+        for name, stack in layout.stacks.items():
+            if stack.shape[: -self._axes] not in (leading, ()):
+                raise DataError(
+                    f"{self._bands.path(number)}: {name!r} has shape {stack.shape}, but the first "
+                    f"output has {layout.first.shape}. Select cubes with the same planes."
+                )
+        return leading
+
+    def read(self, groups: Ints, planes: Ints, batch: Batch) -> None:
+        """Put plane ``planes[k]`` of group ``groups[k]`` at position ``k``."""
+        if self._small:
+            groups = np.where(self._read_in_bulk(groups, batch), -1, groups)
+
+        def read(number: int, positions: Ints) -> None:
+            if number >= 0:
+                with Group(self._bands, number) as group:
+                    self._read_group(group, planes[positions], positions, batch)
+
+        batch.each_group(groups, read)
+
+    def _read_group(self, group: Group, planes: Ints, positions: Ints, batch: Batch) -> None:
+        layout, nbytes = self._stacks.layout(group), 0
+        leading = self._leading(group.number, layout)
+        if math.prod(leading) != self.counts[group.number]:
+            raise DataError(
+                f"{self._bands.path(group.number)}: the number of its planes has changed. Make "
+                "the dataset again."
+            )
+        for name, stack in layout.stacks.items():
+            shape = stack.shape[-self._axes :] if self._axes else stack.shape
+            starts = np.zeros((len(planes), len(stack.shape)), np.int64)
+            if outer := len(stack.shape) - len(shape):
+                starts.T[:outer] = np.unravel_index(planes, leading)
+            nbytes += math.prod(shape) * stack.dtype.itemsize
+            if nbytes > MOST_IMAGE_BYTES:
+                raise DataError(
+                    f"{self._bands.path(group.number)}: a sample takes {nbytes:,} bytes, past the "
+                    f"limit of {MOST_IMAGE_BYTES >> 30} GiB. Use FitsCutoutDataset."
+                )
+            box = (1,) * outer + shape
+            self._stacks.read(group, name, stack, starts, box, shape, positions, [], batch)
+        self._small = nbytes <= _SMALL_BYTES and self._axes is None
+        band = layout.first_band
+        file = group.files[band]
+        assert file is not None
+        for name, keyword in self._in(band).items():
+            batch.assign(name, positions, [keyword.read(file)] * len(positions))
+
+    def _read_in_bulk(self, groups: Ints, batch: Batch) -> NDArray[np.bool_] | bool:
+        """Read the ordinary groups a band at a time. Returns which were read."""
+        files, members = self._bands.files, self._bands.members.take(groups, 0).T
+        checksums = np.empty(members.shape, np.int64)
+        for indices, selector, out in zip(members, self._bands.first_selectors, checksums):
+            wcs_checksums(files.names, files.starts[indices], encoded(selector), out)
+        good = np.minimum(members, checksums).min(0) >= 0
+        for k in np.flatnonzero(good & (checksums != checksums[0]).any(0)).tolist():
+            good[k] = self._stacks.known_to_agree(checksums[:, k].tolist())
+        if not len(chosen := np.flatnonzero(good)):
+            return False
+        parts = [Batch(len(chosen), batch.threads, skip=True) for _ in self._readers]
+        for reader, indices, part in zip(self._readers, members, parts):
+            reader.read(indices[chosen], part)
+        outputs: dict[str, Any] = {
+            name: [
+                parts[band % len(parts)].column(f"{name}\0{band}") for band in range(len(members))
+            ]
+            for name in self._bands.selectors
+        }
+        if any(part.errors for part in parts) or not all(map(_alike, outputs.values())):
+            return False
+        for name, columns in outputs.items():
+            shape, dtype = (len(columns), *columns[0].shape[1:]), columns[0].dtype
+            if (block := batch.block(name, shape, dtype)) is None:
+                return False
+            for band, column in enumerate(columns):
+                block[chosen, band] = column
+        for name in self._keywords:
+            batch.assign(name, chosen, parts[0].column(name))
+        self._small = (
+            sum(column[0].nbytes for own in outputs.values() for column in own) <= _SMALL_BYTES
+        )
+        return good
+
+
+def _alike(columns: list[Any]) -> bool:
+    stacked = all(isinstance(column, np.ndarray) for column in columns)
+    return stacked and len({(column.shape, column.dtype) for column in columns}) == 1
