@@ -270,8 +270,8 @@ def unindexed_groups(folder: Path) -> Race:
 
     def first_epoch() -> Iterable[Any]:
         with (
-            tempfile.TemporaryDirectory() as cache,
-            patch.dict(os.environ, SCILOAD_CACHE_DIR=cache),
+            tempfile.TemporaryDirectory() as new,
+            patch.dict(os.environ, SCILOAD_CACHE_DIR=new),
         ):
             dataset = sl.Hdf5Dataset(paths, ["image", "label"], samples="groups", threads=1)
             yield from epoch(dataset, 64)()

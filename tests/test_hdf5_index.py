@@ -124,6 +124,27 @@ def test_a_changed_file_is_indexed_again_and_its_old_entries_go(folder, cache_di
     assert sum(it.stat().st_size for it in journals(cache_dir)) == size
 
 
+def test_an_error_that_is_kept_does_not_keep_old_metadata(folder):
+    with pytest.raises(sl.DataError) as kept:
+        sl.Hdf5Dataset(folder, ["small", "absent"], samples="groups")[0]
+    with h5py.File(new := folder / "new", "w", userblock_size=512) as file:
+        file["other/small"] = 77
+    (folder / "0.h5").write_bytes(new.read_bytes())
+    assert sl.Hdf5Dataset(folder, "small", samples="groups")[0]["small"] == 77
+    assert "absent" in str(kept.value)
+
+
+def test_a_second_write_within_a_whole_second_date_is_seen(folder, monkeypatch):
+    date = 1_700_000_000
+    monkeypatch.setattr(time, "time_ns", lambda: date * 10**9 + 500_000_000)
+    os.utime(folder / "0.h5", (date, date))
+    dataset = open_dataset(folder)
+    first = dataset[0]["small"]
+    write(folder / "0.h5", 1)
+    os.utime(folder / "0.h5", (date, date))
+    assert (first, dataset[0]["small"]) == (0, 1)
+
+
 def test_with_nowhere_to_write_the_index_stays_in_memory(folder, monkeypatch, opened):
     monkeypatch.setenv("SCILOAD_CACHE_DIR", str(folder / "0.h5" / "cache"))  # even root cannot
     dataset = open_dataset(folder)

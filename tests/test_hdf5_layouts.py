@@ -160,6 +160,16 @@ def test_members_of_compound_types(path, storage):
     assert_rows(path, ("t", "tag", 1), ["yz"] * 5)
 
 
+def test_a_member_of_each_item_of_an_array(path):
+    table = np.zeros(3, [("id", "u1"), ("hits", [("t", "<i2"), ("e", ">f8")], (2,))])
+    table["hits"]["e"] = np.arange(6).reshape(3, 2)
+    with h5py.File(path, "w") as file:
+        file["t"] = file.attrs["t"] = table
+    assert_rows(path, ("t", "hits", "e"), table["hits"]["e"])
+    for name in "t", "@t":
+        assert_rows(path, (name, "hits", "e"), [table["hits"]["e"]], samples="files")
+
+
 def test_enumerations_and_array_types(path, storage):
     values = np.arange(24, dtype=">f4").reshape(4, 2, 3)
     with h5py.File(path, "w") as file:
@@ -269,7 +279,7 @@ def test_layouts_that_only_h5py_reads(path):
 def test_data_in_another_file_are_never_stale_or_made_up(path, name, samples):
     def write(value):
         with h5py.File(path.with_name("other.h5"), "w") as other:
-            other["x"] = [value]
+            other["before"], other["x"] = np.zeros(value), [value]
 
     write(1)
     with h5py.File(path, "w") as file:
@@ -279,7 +289,10 @@ def test_data_in_another_file_are_never_stale_or_made_up(path, name, samples):
         file.create_virtual_dataset("virtual", layout)
     dataset = sl.Hdf5Dataset(path, name, samples=samples)
     assert dataset[0][name].item() == 1
+    with pytest.raises(sl.DataError) as kept:  # its traceback must not hold the files open
+        sl.Hdf5Dataset(path, {"x": (name, 5)}, samples=samples)[0]
     write(2)
+    assert "does not fit" in str(kept.value)
     assert dataset[0][name].item() == 2
     path.with_name("other.h5").unlink()
     with pytest.raises(sl.DataError, match=f"data.h5.*'{name}'.*Restore"):

@@ -26,13 +26,14 @@ _DECODE_COST = 8  # how many times slower than copying
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
 
 
-def describe(dataset: Any, kind: Kind, read: Read) -> tuple[Kind, bytes] | None:
+def describe(
+    dataset: Any, creation: Any, kind: Kind, base: int, read: Read
+) -> tuple[Kind, bytes] | None:
     """A dataset's kind and chunk table, or None if only h5py can read it.
 
     The table is the ascending numbers of the written chunks, then each one's offset, stored size
     and filter mask, all as int64.
     """
-    creation = dataset.id.get_create_plist()
     pipeline = [creation.get_filter(k) for k in range(creation.get_nfilters())]
     grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks)]
     if math.prod(dataset.chunks) * kind.itemsize > MOST_BYTES or math.prod(grid) >> 62:
@@ -52,7 +53,7 @@ def describe(dataset: Any, kind: Kind, read: Read) -> tuple[Kind, bytes] | None:
     dataset.id.chunk_iter(found.append)
     corners = np.array([chunk[0] for chunk in found], np.int64).reshape(len(found), len(grid))
     entries = np.array([(c.byte_offset, c.size, c.filter_mask) for c in found], np.int64)
-    for chunk in found[:1]:  # not every version of HDF5 adds the user block to these offsets
+    for chunk in found[: bool(base)]:  # not every version of HDF5 adds the user block to offsets
         if read(chunk.size, chunk.byte_offset) != dataset.id.read_direct_chunk(chunk[0])[1]:
             return None
     if (corners >= dataset.shape).any():

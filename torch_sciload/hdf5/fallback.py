@@ -38,6 +38,8 @@ def read(h5: Any, source: Source, name: str, field: Field, rows: Ints | None) ->
 
 
 def _rows(found: Any, rows: Ints, box: tuple[slice, ...], shape: tuple[int, ...]) -> NDArray[Any]:
+    if 0 not in shape and not found.dtype.hasobject:
+        return np.asarray(found[(rows, *box)])
     values = np.empty((len(rows), *shape), found.dtype)
     for k, row in enumerate(rows.tolist()):
         values[k] = found[(row, *box)]

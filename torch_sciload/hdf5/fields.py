@@ -100,7 +100,6 @@ class Kind(NamedTuple):
             if name not in (dtype.names or ()):
                 has = f"its members are {list(dtype.names)}" if dtype.names else f"it is {dtype}"
                 raise DataError(f"it has no member {name!r}: {has}. Check the name.")
-            storage = "h5py" if inner else storage
             dtype, offset = dtype.fields[name][:2]
             at, inner, dtype = at + offset, inner + dtype.shape, dtype.base
         if dtype.names:

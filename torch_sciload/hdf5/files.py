@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5f, h5p
+from h5py import h5f, h5i, h5p
 
 from ..core.errors import DataError, SciloadError
 from ..core.files import FileKind
@@ -38,6 +39,23 @@ def _access() -> Any:
     return access
 
 
+class _File(h5py.File):  # type: ignore[misc]
+    """Closing it also closes ``foreign``, what was opened in other files through its links.
+
+    Were anything left open, by a traceback for one, the next reader would get its stale metadata.
+    """
+
+    def __init__(self, handle: Any) -> None:
+        super().__init__(handle)
+        self.foreign: list[Any] = []
+
+    def close(self) -> None:
+        for node in self.foreign:
+            while node.id.valid:
+                h5i.dec_ref(node.id)
+        super().close()
+
+
 @contextlib.contextmanager
 def open_hdf5(source: Source) -> Iterator[Any]:
     """The source as an ``h5py.File``. Within the block, h5py's errors become a `DataError`."""
@@ -45,13 +63,10 @@ def open_hdf5(source: Source) -> Iterator[Any]:
         if isinstance(source, LocalSource):
             # Our threads take turns, so that none inherits what another has seen of the file.
             with _locks.setdefault(os.getpid(), threading.RLock()):
-                handle = h5f.open(os.fsencode(source.name), h5f.ACC_RDONLY, _access())
-                try:
+                with _File(h5f.open(os.fsencode(source.name), h5f.ACC_RDONLY, _access())) as file:
                     if os.stat(source.name).st_ino != source.stamp[2]:
                         raise changed(source.name)
-                    yield h5py.File(handle)
-                finally:
-                    handle.close()
+                    yield file
         else:
             with h5py.File(source.file(), "r") as file:
                 yield file
@@ -76,7 +91,11 @@ def changed(name: str) -> DataError:
 
 def is_versioned(source: Source) -> bool:
     """Whether the stamp tells the file's versions apart, so that what is learnt may be kept."""
-    return source.handle >= 0 or source.stamp[1] != 0
+    mtime = source.stamp[1]
+    if source.handle < 0:
+        return mtime != 0
+    # Where dates are in whole seconds, a second write soon after the first may go unseen.
+    return mtime % 10**9 != 0 or abs(time.time_ns() - mtime) > 2 * 10**9
 
 
 def encode(text: str) -> bytes:

@@ -64,7 +64,8 @@ class Groups:
                 return names
             raise DataError(
                 f"{files[file]}: no group holds any of {list(paths)[:8]}. Give paths relative "
-                "to a sample's group, with no leading '/', or leave this file out."
+                "to a sample's group, with no leading '/'. If the file is one sample, "
+                "pass samples='files'."
             )
 
         found, skipped = cls.survey(files, listed, skip)

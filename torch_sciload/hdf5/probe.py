@@ -47,20 +47,59 @@ class Prober:
             group = file.group(parent if parent[:1] == b"/" else root + parent)
             for number, leaf in leaves:
                 try:
-                    signature, layout, place = file.header(group, leaf)
-                    extent = headers.extent(layout, place, file.base)
-                    known = self._known.get((number, file.base, signature))
-                    if known and extent and known[1] == extent[1]:
-                        places[number] = self._plain(file, number, known[0], *extent, known[2])
-                    else:
-                        places[number] = self._ask_h5py(
-                            file, name, number, signature, layout, extent
-                        )
+                    places[number] = self._locate(file, name, number, group, leaf)
                 except (DataError, MemoryError, *H5PY_ERRORS) as error:
                     cause = error if isinstance(error, DataError) else unreadable(error)
                     where = f"{file.source.name}, sample {name!r}" if name else file.source.name
                     raise DataError(f"{where}: {self.fields[number].path!r}: {cause}") from None
         return places
+
+    def _locate(self, file: "OpenFile", name: str, number: int, group: Any, leaf: bytes) -> Place:
+        field = self.fields[number]
+        signature, layout, place = file.header(group, leaf)
+        extent, key = headers.extent(layout, place, file.base), (number, file.base, signature)
+        if extent and (known := self._known.get(key)) and known[1] == extent[1]:
+            return self._plain(file, number, known[0], *extent, known[2])
+        if layout:
+            found, foreign = h5py.Dataset(h5d.open(group, leaf), readonly=True), False
+        else:
+            found, foreign = lookup(file.h5, name, field, file.source)
+        if foreign and not self.stacked:
+            return _ELSEWHERE, b"", -1
+        file.lasting &= not foreign
+        if not isinstance(found, h5py.Dataset):
+            return _inline(found, field)
+        shape, dtype = found.shape, found.dtype
+        kind = Kind.of("h5py", self.stacked, shape, dtype, field)
+        rows, creation = shape[0] if kind.stacked else -1, found.id.get_create_plist()
+        if foreign or creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
+            others = _virtual_sources(creation)
+            if (others or found.external) and not isinstance(file.source, LocalSource):
+                raise DataError(_NOT_FROM_URL)
+            file.lasting &= not (self.stacked and None in found.maxshape)
+            return kind, b"" if foreign else others, rows
+
+        heap, stored = _heap_type(found) if dtype.kind == "O" else "", kind
+        if heap:
+            stored = kind._replace(heap=heap, base=file.base, itemsize=REFERENCE.itemsize)
+        size = math.prod(shape) * stored.itemsize
+        small = (
+            not kind.stacked and size <= _INLINE_BYTES and (heap == "text" or kind.dtype != "|O")
+        )
+        if not small if heap else _is_direct(found.id.get_type(), dtype, field.members):
+            if extent and extent[1] == size:
+                kind = stored._replace(storage="inline" if small else "plain")
+                if len(self._known) >= _MOST_SIGNATURES:
+                    self._known.clear()
+                if signature:
+                    self._known[key] = kind, size, rows
+                return self._plain(file, number, kind, *extent, rows)
+            chunky = not small and headers.has_plain_chunks(layout, found.maxshape)
+            if chunky and (
+                chunked := chunks.describe(found, creation, stored, file.base, file.read)
+            ):
+                return *chunked, rows
+        return _inline(found[...], field) if small else (kind, b"", rows)
 
     def _plain(
         self, file: "OpenFile", number: int, kind: Kind, offset: int, size: int, rows: int
@@ -74,56 +113,6 @@ class Prober:
             text = text_of(np.frombuffer(data, kind.dtype).reshape(kind.shape + kind.inner))
             return (kind, data, -1) if text is None else (_TEXT, encode(text), -1)
         return kind, data, -1
-
-    def _ask_h5py(
-        self,
-        file: "OpenFile",
-        name: str,
-        number: int,
-        signature: bytes,
-        layout: bytes,
-        extent: tuple[int, int] | None,
-    ) -> Place:
-        field = self.fields[number]
-        found, foreign = lookup(file.h5, name, field, file.source)
-        if foreign and not self.stacked:
-            return _ELSEWHERE, b"", -1
-        file.lasting &= not foreign
-        if not isinstance(found, h5py.Dataset):
-            return _inline(found, field)
-        kind = Kind.of("h5py", self.stacked, found.shape, found.dtype, field)
-        rows, size = found.shape[0] if kind.stacked else -1, math.prod(found.shape) * kind.itemsize
-        creation = found.id.get_create_plist()
-        if foreign or creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
-            others = _virtual_sources(creation)
-            if (others or found.external) and not isinstance(file.source, LocalSource):
-                raise DataError(_NOT_FROM_URL)
-            file.lasting &= not (self.stacked and None in found.maxshape)
-            return kind, b"" if foreign else others, rows
-        small = not kind.stacked and size <= _INLINE_BYTES
-        direct = not Kind.of("", self.stacked, found.shape, found.dtype, field).storage
-        if heap := _heap_type(found):
-            direct = bool(layout) and not (small and heap == "text")
-        else:
-            direct = direct and _stored_as(found.id.get_type(), found.dtype)
-        if direct:
-            stored = kind
-            if heap:
-                stored = kind._replace(heap=heap, base=file.base, itemsize=REFERENCE.itemsize)
-                size, small = math.prod(found.shape) * stored.itemsize, False
-            if extent and extent[1] == size:
-                kind = stored._replace(storage="inline" if small else "plain")
-                if len(self._known) >= _MOST_SIGNATURES:
-                    self._known.clear()
-                if signature:
-                    self._known[number, file.base, signature] = kind, size, rows
-                return self._plain(file, number, kind, *extent, rows)
-            chunky = not small and headers.has_plain_chunks(layout, found.maxshape)
-            if chunky and (chunked := chunks.describe(found, stored, file.read)):
-                return *chunked, rows
-        if small and (kind.dtype != "|O" or h5py.check_string_dtype(found.dtype)):
-            return _inline(found[...], field)
-        return kind, b"", rows
 
 
 class OpenFile:
@@ -204,6 +193,8 @@ def lookup(h5: Any, name: str, field: Field, source: Source) -> tuple[Any, bool]
             found = h5[full]
         except KeyError as error:
             raise DataError(f"cannot follow the link to it: {error}. Restore its target.") from None
+        if foreign:
+            h5.foreign.append(found)
         if attribute is None and isinstance(found, h5py.Dataset):
             return found, foreign
         if attribute is None:
@@ -247,6 +238,16 @@ def _inline(value: Any, field: Field) -> Place:
     return Kind.of("inline", False, value.shape, value.dtype, Field("")), value.tobytes(), -1
 
 
+def _is_direct(stored: Any, dtype: np.dtype[Any], members: Sequence[str]) -> bool:
+    """Whether the values wanted lie together in each element, just as NumPy would have them."""
+    inner = dtype
+    for name in members:
+        if inner.shape:  # a member of each item of an array
+            return False
+        inner = inner[name]
+    return _stored_as(stored, dtype)
+
+
 def _stored_as(stored: Any, dtype: np.dtype[Any]) -> bool:
     """Whether a file's bytes of this HDF5 type are NumPy's of this dtype, with no conversion."""
     if dtype.kind == "S":
@@ -259,7 +260,7 @@ def _stored_as(stored: Any, dtype: np.dtype[Any]) -> bool:
 
 def _heap_type(dataset: Any) -> str:
     """What a variable-length dataset holds, as `Kind.heap` has it; "" if it is anything else."""
-    if dataset.dtype.kind != "O" or (held := h5py.check_vlen_dtype(dataset.dtype)) is None:
+    if (held := h5py.check_vlen_dtype(dataset.dtype)) is None:
         return ""
     if held in (str, bytes):
         return "text"
