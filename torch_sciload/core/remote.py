@@ -1,10 +1,14 @@
 """Files in object stores: which ranges to ask for, and the bytes that have come."""
 
+import asyncio
 import bisect
+import contextlib
 import ctypes
+import gc
 import hashlib
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +17,11 @@ from . import buffers, threads
 from .errors import DataError
 from .files import public
 from .jit import copy_bytes, kernel
-from .source import VirtualSource, address
+from .source import Source, VirtualSource, address
 from .stores import REQUESTS, expand, open_object
 from .syscalls import Bytes, Ints, swap_in_place
 
-__all__ = ["REQUESTS", "RemoteSource", "expand"]
+__all__ = ["RemoteSource", "collector_paused", "expand"]
 
 _HEAD_BYTES = 32 << 10  # fetched on opening: most headers, and the whole of a small stamp
 _PART_BYTES = 2 << 20  # a longer range is fetched in parts, at once
@@ -128,6 +132,45 @@ class RemoteSource(VirtualSource):
         ]
         threads.run(get, parts, REQUESTS if self._object.concurrent else 1)
         return new
+
+
+_pausers: list[bool] = []  # for each block under way, whether the collector ran before the first
+_pause_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def collector_paused(source: Source) -> Iterator[None]:
+    """Wrap reads of a remote ``source`` by a library that holds its own lock, as h5py does.
+
+    A collection may start on fsspec's thread and need that lock to free an object, while the
+    library waits for that thread's reply.
+    """
+    if not isinstance(source, RemoteSource):
+        yield
+        return
+    from fsspec.asyn import get_loop, sync
+
+    with _pause_lock:
+        _pausers.append(_pausers[0] if _pausers else gc.isenabled())
+        gc.disable()
+    try:
+        sync(get_loop(), asyncio.sleep, 0)  # a collection that had begun there is now over
+        yield
+    finally:
+        with _pause_lock:
+            if _pausers.pop() and not _pausers:
+                gc.enable()
+
+
+def _end_pauses() -> None:
+    global _pause_lock
+    if any(_pausers):
+        gc.enable()
+    _pausers.clear()
+    _pause_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_end_pauses)
 
 
 def _digest(data: bytes) -> int:

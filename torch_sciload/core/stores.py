@@ -16,10 +16,11 @@ from urllib.parse import unquote
 
 from .errors import DataError, UsageError
 from .files import FileKind, public
+from .threads import WAITING_THREADS
 
 T = TypeVar("T")
 
-REQUESTS = 32  # made at once
+REQUESTS = WAITING_THREADS  # made at once
 ATTEMPTS = 5
 _FIRST_PAUSE_SECONDS = 0.2
 _SILENCE_SECONDS = 60
