@@ -93,6 +93,13 @@ def test_a_value_that_the_dtype_cannot_hold_raises(value, dtype):
         convert_color(torch.full((1, 1, 2, 2), value), "gray", "rgb", dtype=dtype)
 
 
+@pytest.mark.parametrize("value", [4096, 65535])
+def test_a_value_beyond_the_stated_bits_raises(value):
+    batch = torch.tensor([0, value], dtype=torch.uint16).view(1, 1, 1, 2)
+    with pytest.raises(sl.SciloadError, match="more than 12 bits"):
+        convert_color(batch, "gray", "rgb", dtype="uint8", bits=12)
+
+
 def test_layouts_ragged_batches_and_the_module(device):
     batch = pixels(4).to(device)
     gray = convert_color(batch, "rgba", "gray")
@@ -126,7 +133,7 @@ def test_the_device_path_reads_nothing_back_and_compiles_whole(
     device, source, target, stored, dtype
 ):
     batch = pixels(4).to(device, stored)
-    module = ConvertColor(source, target, dtype=dtype)
+    module = ConvertColor(source, target, dtype=dtype, bits=9 if stored == torch.uint16 else None)
     expected, meta = module(batch), module(batch.to("meta"))
     assert (meta.shape, meta.dtype, meta.is_meta) == (expected.shape, expected.dtype, True)
     torch.compiler.reset()

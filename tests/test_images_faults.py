@@ -68,6 +68,16 @@ def test_a_huge_picture_is_refused_from_its_header():
             sl.decode_images([data], max_pixels=19 * 21 - 1)
 
 
+def test_a_stack_past_the_limits_is_refused():
+    stack = tiff(noise((9, 2, 8)), imagej=True, truncate=True, metadata={"note": "1234567"})
+    assert sl.decode_images([stack], pages="all", max_pixels=18)[0].shape == (3, 9, 2, 8)
+    with pytest.raises(sl.DataError, match="8 times that for a volume"):
+        sl.decode_images([stack], pages="all", max_pixels=17)
+    endless = stack.replace(b"images=9", b"images=99999999").replace(b"=1234567", b"=")
+    with pytest.raises(sl.DataError, match="limit of 1,048,576 pages"):
+        sl.decode_images([endless], pages="all")
+
+
 def seeds():
     (exif := Image.Exif())[274] = 6
     deep, stack = noise((19, 21), np.uint16), noise((3, 5, 6), np.uint16)

@@ -77,6 +77,18 @@ def test_pages_are_chosen_and_never_dropped(tmp_path, options):
     np.testing.assert_array_equal(batch["image"][0, 0], stack / np.float32(65535), strict=True)
 
 
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("options", [{}, {"compression": "lzw"}, {"tile": (16, 16)}])
+def test_long_colour_stacks_become_volumes(planar, options):
+    stack = noise((1100, 5, 17, 3), np.uint16)
+    stored = stack.transpose(0, 3, 1, 2) if planar else stack
+    layout = {"planarconfig": "separate" if planar else "contig", "rowsperstrip": 2}
+    data = tiff(stored, photometric="rgb", **layout, **options)
+    found = decode(data, pages="all", color="bgr", threads=2)
+    np.testing.assert_array_equal(found, stack.transpose(3, 0, 1, 2)[::-1], strict=True)
+    np.testing.assert_array_equal(decode(data, pages=700), planes(stack[700]), strict=True)
+
+
 def test_thumbnails_are_not_pages_and_pages_must_agree():
     pixels, files = noise((20, 30), np.uint16), [io.BytesIO(), io.BytesIO()]
     for file, kind in zip(files, [1, 0]):

@@ -53,12 +53,14 @@ def read_blocks(
         # A tile, or a last strip, may reach past the image's edge.
         direct = wide == line and (kept == rows or page[_COMPRESSION] in (_NONE, _LZW))
         block, size = place[: kept * wide] if direct else spare, kept * wide
-        if page[_COMPRESSION] == _NONE:
+        if offsets[k] == 0 or sizes[k] == 0:
+            found = NO_ROOM
+        elif page[_COMPRESSION] == _NONE:
             found = size * (sizes[k] >= size and fetch(file, offsets[k], size, address_of(block)))
         else:
             start, held = locate(file, offsets[k], sizes[k], rest)
             found = _expand(page[_COMPRESSION], array_at(start, held, np.uint8), block, table)
-        if found < size or offsets[k] == 0:
+        if found < size:
             return ODD if found == NO_ROOM else k
         _restore(block[:size], page, room[rows * wide :][:wide])
         for y in range(0 if direct else kept):
@@ -141,21 +143,25 @@ def _accumulate(row: Any, step: int) -> None:
 
 
 @kernel
-def describe(file: Ints, room: Bytes, offsets: Ints, sizes: Ints, mark: Ints) -> int:
-    """List the values of a file's `tags.MEANINGS` in ``mark``, and return how many there are.
+def describe(
+    file: Ints, at: int, room: Bytes, offsets: Ints, sizes: Ints, mark: Ints
+) -> tuple[int, int]:
+    """Put a directory's blocks in ``offsets`` and ``sizes``, and its `tags.MEANINGS` in ``mark``.
 
-    It returns 0 unless the file is a classic TIFF of one page, with this many blocks.
+    ``at`` is its place in a classic TIFF, or 0 for the first. Returns the mark's length, 0 on
+    failure, and the next directory's place: 0 for none, but -1 if its description has more pages.
     """
     head = array_at(file[HEAD], file[HELD], np.uint8)
     if len(head) < 8 or integer(head, 0, 4, True) not in (0x49492A00, 0x4D4D002A):
-        return 0
+        return 0, 0
     big, mark[0], length = head[0] == ord("M"), head[0], 1
-    at = integer(head, 4, 4, big)
+    at = at or integer(head, 4, 4, big)
     start, held = locate(file, at, min(file[SIZE] - at, _TABLE_BYTES), room)
     table = array_at(start, held, np.uint8)
     end = 2 + 12 * integer(table, 0, 2, big) if len(table) > 1 else 2
-    if end + 4 > len(table) or integer(table, end, 4, big):
-        return 0
+    if end + 4 > len(table):
+        return 0, 0
+    following = integer(table, end, 4, big)
     for entry in range(2, end, 12):
         name, kind = integer(table, entry, 2, big), integer(table, entry + 2, 2, big)
         count, width = integer(table, entry + 4, 4, big), 1 << max(0, min(kind, 4) - 2)
@@ -164,7 +170,7 @@ def describe(file: Ints, room: Bytes, offsets: Ints, sizes: Ints, mark: Ints) ->
             meant |= name == known
         if name in (tag.STRIP_OFFSETS, tag.TILE_OFFSETS, tag.STRIP_SIZES, tag.TILE_SIZES):
             into = offsets if name in (tag.STRIP_OFFSETS, tag.TILE_OFFSETS) else sizes
-        elif not meant and name != tag.DESCRIPTION:
+        elif not meant and (name != tag.DESCRIPTION or following):
             continue
         values = table[entry + 8 : entry + 12]
         if count * width > 4:
@@ -172,19 +178,53 @@ def describe(file: Ints, room: Bytes, offsets: Ints, sizes: Ints, mark: Ints) ->
             start, held = locate(file, at, count * width, room[_TABLE_BYTES:])
             values = array_at(start, held, np.uint8)
         if not 1 <= kind <= 4 or len(values) < count * width or length + 2 > MARK_WORDS:
-            return 0
+            return 0, 0
         if name == tag.DESCRIPTION:
             for k in range(count - 7):
                 if load_word(values, k) == _STACKS[0] or load_word(values, k) == _STACKS[1]:
-                    return 0
+                    following = -1
             continue
         if count > len(into):
-            return 0
+            return 0, 0
         for k in range(count):
             into[k] = integer(values, k * width, width, big)
         mark[length], mark[length + 1] = name, count
         length += 2 + count * meant
-    return length
+    return length, following
+
+
+@kernel
+def _match(
+    file: Ints, at: int, mark: Ints, room: Bytes, offsets: Ints, sizes: Ints, spare: Ints
+) -> int:
+    """`describe`'s place of the next directory, or -1 unless this one has the same mark."""
+    length, following = describe(file, at, room, offsets, sizes, spare)
+    same = length == len(mark)
+    for k in range(length if same else 0):
+        same &= spare[k] == mark[k]
+    return following if same else -1
+
+
+@kernel
+def follow(
+    file: Ints, at: int, mark: Ints, room: Bytes, offsets: Ints, sizes: Ints, spare: Ints
+) -> tuple[int, int]:
+    """`_match` a chain of directories, a row for each. Returns how many, and where it goes on."""
+    for page in range(len(offsets)):
+        following = _match(file, at, mark, room, offsets[page], sizes[page], spare)
+        if following <= at:  # a chain that turns back may be a loop
+            return page + 1, -1 if following else 0
+        at = following
+    return len(offsets), at
+
+
+@kernel
+def extent(offsets: Ints, sizes: Ints) -> int:
+    """Where the last block ends; beyond any file, if a number is absurd."""
+    end = 0
+    for k in range(len(offsets)):
+        end = 1 << 62 if (offsets[k] | sizes[k]) >> 60 else max(end, offsets[k] + sizes[k])
+    return end
 
 
 @kernel
@@ -194,14 +234,8 @@ def read_alike(file: Ints, page: Ints, room: Bytes, out: Bytes, words: Ints) -> 
     table, mark = words[: lzw.TABLE_WORDS], words[lzw.TABLE_WORDS :][:MARK_WORDS]
     places = words[lzw.TABLE_WORDS + MARK_WORDS :]
     offsets, sizes = places[:count], places[count : 2 * count]
-    if describe(file, room, offsets, sizes, mark) != len(expected):
+    if _match(file, 0, expected, room, offsets, sizes, mark) or extent(offsets, sizes) > file[SIZE]:
         return False
-    for k in range(len(expected)):
-        if mark[k] != expected[k]:
-            return False
-    for k in range(count):
-        if offsets[k] + sizes[k] > file[SIZE]:
-            return False
     if is_one_run(page, offsets, sizes, len(out)):
         return read_run(file, offsets[0], page[_SWAP], out)
     return read_blocks(file, page, offsets, sizes, 0, count, room, out, table) == -1

@@ -11,8 +11,9 @@ from ..core.files import FileKind, Files, find_files, public
 from ..core.labels import Labels, LabelsLike
 from ..core.syscalls import Ints
 from .alike import Packed
-from .decoder import MAX_PIXELS, Decoder, Pages
+from .decoder import MAX_PIXELS, Decoder
 from .encoded import Encoded, read
+from .pages import Pages
 
 _TIFF = (".tif", ".tiff", ".btf")
 _OTHERS = ".jpg .jpeg .png .jp2 .j2k .bmp .pnm .pbm .pgm .ppm .webp .jpe .jfif .j2c .jpc .jpf .jpx"
@@ -58,7 +59,7 @@ class ImageDataset(SampleDataset):
             raise UsageError(
                 "decode=False gives bytes. Pass the decoding options to decode_images."
             )
-        self._decoder = decoder if decode else None
+        self.color, self._decoder = color, decoder if decode else None
         found = find_files(files, IMAGES, storage_options)
         if isinstance(labels, str):
             check_choice("labels", labels, ["folders"])

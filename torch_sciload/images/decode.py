@@ -14,8 +14,9 @@ from ..core.errors import BatchError, UsageError
 from ..core.threads import default_threads
 from ..transforms import mixing
 from .alike import Packed
-from .decoder import MAX_PIXELS, Decoder, Pages
+from .decoder import MAX_PIXELS, Decoder
 from .encoded import Encoded
+from .pages import Pages
 
 _SMALL_BYTES = 1 << 16  # files that are worth joining, for a kernel to go through
 
@@ -48,7 +49,8 @@ def decode_images(
         device: Where the result goes. Codecs run on the CPU, and conversions on this device.
         channels: The channels to take from a file: with a colour mode, one or three.
         rescale: False keeps unsigned values as they are in ``dtype``.
-        max_pixels: The most pixels in one sample. A pixel of over 4 channels counts in proportion.
+        max_pixels: The most pixels in a page; a volume may have 8 times as many. A pixel of over
+            4 channels counts in proportion.
         threads: How many threads decode. By default, this process's share of the cores.
 
     Example:

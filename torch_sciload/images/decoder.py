@@ -1,10 +1,8 @@
 """From encoded files to their places in a batch: choose pages, decode, turn, convert."""
 
-import itertools
-import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +15,12 @@ from ..core.errors import DataError, SciloadError, UsageError
 from ..transforms import mixing
 from . import alike, bitmaps, jpeg, jpeg2000, png, tiff, webp
 from .encoded import Damaged, Encoded
+from .pages import PageChoice, Pages, indices
 from .picture import U8, Array, Form, Picture, Unsupported, scratch
 from .steps import Steps, Wanted, plan
 
-Pages = int | Sequence[int] | Literal["all"] | None
-
 MAX_PIXELS = 1 << 29
+_FREE_PAGES = 8  # a volume may have this many times the pixels of a page
 _GROUP_BYTES = 1 << 19  # pictures are decoded this much at a time, to be converted in the cache
 _MOST_ALIKE_BYTES = 4 << 20  # beyond this, Python's share of the time is nothing
 _FORMATS: list[tuple[str, bytes, Callable[[Encoded], Iterable[Picture]]]] = [
@@ -61,11 +59,8 @@ class Decoder:
         defer: bool = False,
     ) -> None:
         check_choice("color", color, mixing.TARGETS)
-        self._all = isinstance(pages, str) and pages == "all"
-        self._pages = None if self._all else _indices("pages", pages)
-        self._volume = self._all or np.ndim(pages) > 0  # type: ignore[arg-type]
-        self._stop = max(self._pages) + 1 if self._pages and min(self._pages) >= 0 else None
-        self._wanted = Wanted(color, dtype, _indices("channels", channels), rescale, defer)
+        self._pages = PageChoice(pages)
+        self._wanted = Wanted(color, dtype, indices("channels", channels), rescale, defer)
         self._orient, self._max_pixels = orient, max_pixels
         self._last_shape: tuple[int, ...] = ()
         self.known: Known | None = None
@@ -82,7 +77,7 @@ class Decoder:
             )
         kind, _, pictures = _FORMATS[(magic.lastindex or 0) - 1]
         try:
-            return self._decode(self._choose(pictures(encoded)), batch, position)
+            return self._decode(self._pages.choose(pictures(encoded)), batch, position)
         except (Unsupported, UsageError) as error:
             raise DataError(f"{name}: {error}") from None
         except (SciloadError, MemoryError, NumbaError):
@@ -127,46 +122,33 @@ class Decoder:
             self.known = None
         return sorted(others)
 
-    def _choose(self, pictures: Iterable[Picture]) -> list[Picture]:
-        wanted, found = self._pages, list(itertools.islice(pictures, self._stop))
-        if found[0].frames > 1 and wanted != (0,):
-            raise Unsupported(
-                f"it has {found[0].frames} frames, of which only the first can be read. Pass "
-                "pages=0, or save the frames as a TIFF stack."
-            )
-        if wanted is None:
-            if len(found) > 1 and not self._all:
-                raise Unsupported(
-                    f"it has {len(found)} pages. Pass pages= an index, a list of them, or 'all'."
-                )
-            return found
-        for page in wanted:
-            if not -len(found) <= page < len(found):
-                raise Unsupported(
-                    f"it has no page {page}, only 0 to {len(found) - 1}. Check pages=."
-                )
-        return [found[page] for page in wanted]
-
     def _decode(self, pages: list[Picture], batch: Batch, position: int) -> Steps:
         first = pages[0]
-        channels, height, width = first.shape
-        if min(first.shape) < 1:
-            raise Damaged(f"its size is {width} by {height} by {channels}")
-        if len(pages) * height * width * max(4, channels) > 4 * self._max_pixels:
-            raise Unsupported(
-                f"{len(pages)} page(s) of {width:,} by {height:,} pixels and {channels} channel(s) "
-                f"pass the limit of {self._max_pixels:,} pixels. If the file is sound, raise "
-                "max_pixels=."
-            )
+        self._check_size(first, len(pages) * first.depth)
         steps = self._steps(first)
-        if self._volume:
-            self._decode_volume(pages, steps, batch, position)
+        if len(pages) > 1:
+            self._decode_pages(pages, steps, batch, position)
             return steps
-        out = batch.slot("image", position, (steps.channels, *steps.size(first.shape)), steps.dtype)
-        _fill(first, steps, out, batch.threads if batch.size < batch.threads else 1)
-        if position < 2 and self.known is None:
+        height, width = steps.size(first.shape)
+        size = (first.depth, height // first.depth) if self._pages.volume else (height,)
+        out = batch.slot("image", position, (steps.channels, *size, width), steps.dtype)
+        out = out.reshape(-1, height, width) if self._pages.volume else out
+        _fill(first, steps, out, batch.threads if batch.size < 2 * batch.threads else 1)
+        if position < 2 and self.known is None and not self._pages.volume:
             self._learn(first, steps)
         return steps
+
+    def _check_size(self, picture: Picture, pages: int) -> None:
+        channels, height, width = picture.shape
+        height, most = height // picture.depth, self._max_pixels
+        if min(picture.shape) < 1:
+            raise Damaged(f"its size is {width} by {height} by {channels}")
+        if height * width * max(4, channels) * max(_FREE_PAGES, pages) > 4 * _FREE_PAGES * most:
+            raise Unsupported(
+                f"{pages:,} page(s) of {width:,} by {height:,} pixels and {channels} channel(s) "
+                f"pass the limit of {most:,} pixels for a page, and {_FREE_PAGES} times that for a "
+                "volume. If the file is sound, raise max_pixels=."
+            )
 
     def _steps(self, page: Picture) -> Steps:
         turn = page.orientation if self._orient else 1
@@ -180,7 +162,7 @@ class Decoder:
         if form is not None and max(form.nbytes, form.room // 8) <= _MOST_ALIKE_BYTES:
             self.known = Known(form, picture.shape, picture.dtype, steps)
 
-    def _decode_volume(self, pages: list[Picture], steps: Steps, batch: Batch, at: int) -> None:
+    def _decode_pages(self, pages: list[Picture], steps: Steps, batch: Batch, at: int) -> None:
         def describe(page: Picture) -> tuple[Any, ...]:
             shape = page.shape[0], *self._steps(page).size(page.shape)
             return page.space, shape, page.dtype, page.white
@@ -214,14 +196,3 @@ def _fill(picture: Picture, steps: Steps, out: Array, threads: int) -> None:
                 f"{pixels.shape} of {pixels.dtype}"
             )
         steps.apply(pixels[None], out[None])
-
-
-def _indices(name: str, value: Any) -> tuple[int, ...] | None:
-    try:
-        chosen = None if value is None else tuple(map(operator.index, np.atleast_1d(value)))
-    except (TypeError, ValueError):
-        chosen = ()
-    if chosen == ():
-        also = ", or 'all'" * (name == "pages")
-        raise UsageError(f"{name} is {value!r}. Give an index, or a list of them{also}.")
-    return chosen

@@ -1,6 +1,6 @@
 """What a codec tells of an image before decoding it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,15 @@ class Picture(NamedTuple):
     white: int | None = None  # the largest value, if it is not the dtype's
     frames: int = 1  # of an animation, of which ``read`` gives the first
     form: Callable[[], Form | None] | None = None
+    stack: "Callable[[int | None], Stack | None] | None" = None  # given the most pages to look at
+    depth: int = 1  # how many pages it is made of, one above another
+
+
+class Stack(NamedTuple):
+    """Pages that are alike, and so can be read as one picture."""
+
+    pages: int
+    take: Callable[[Sequence[int]], Picture]
 
 
 def scratch(shape: tuple[int, ...], dtype: np.dtype[Any] = U8) -> Array:

@@ -4,6 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from ..core.syscalls import Ints
 from .encoded import Damaged, Encoded
 
 _CODES = {1: "B", 2: "B", 3: "H", 4: "I", 6: "b", 7: "B", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
@@ -22,8 +25,8 @@ MEANINGS = (
 class Tags:
     """One directory. A value is parsed only when it is asked for."""
 
-    def __init__(self, data: Encoded, order: str, big: bool, offset: int) -> None:
-        self.data, self.order, self.offset = data, order, offset
+    def __init__(self, data: Encoded, order: str, big: bool, offset: int, first: bool) -> None:
+        self.data, self.order, self.offset, self.first = data, order, offset, first
         count, entry, link = ("Q", "HHQ8s", "Q") if big else ("H", "HHI4s", "I")
         start, size, word = (8, 20, 8) if big else (2, 12, 4)
         (entries,) = struct.unpack(order + count, data.at(offset, start))
@@ -52,12 +55,21 @@ class Tags:
         raw = self.raw(tag)
         return struct.unpack(f"{self.order}{entry[2]}{_CODES[entry[1]]}", raw)
 
+    def array(self, tag: int, otherwise: int) -> Ints:
+        """The `numbers` of one tag or else of another, as int64."""
+        tag = tag if tag in self._entries else otherwise
+        raw, kind = self.raw(tag), self._entries.get(tag, (tag, 1))[1]
+        return np.frombuffer(raw, self.order + _CODES[kind]).astype(np.int64)
+
     def number(self, tag: int, default: int = 0) -> int:
         """A tag's first integer."""
         entry: Any = self._entries.get(tag)
-        if entry is not None and entry[1:3] == (3, 1):  # by far the most usual
-            return int.from_bytes(entry[3][:2], "little" if self.order == "<" else "big")
-        return default if entry is None else (*self.numbers(tag), default)[0]
+        if entry is None:
+            return default
+        if entry[2] == 1 and entry[1] in (3, 4):  # by far the most usual
+            value = entry[3][: 2 * entry[1] - 4]
+            return int.from_bytes(value, "little" if self.order == "<" else "big")
+        return (*self.numbers(tag), default)[0]
 
     def orientation(self) -> int:
         """From 1 to 8. Cameras write 0 for "unknown"."""
@@ -77,7 +89,7 @@ def directories(data: Encoded) -> Iterator[Tags]:
         if offset in seen:
             raise Damaged("its chain of pages is a loop")
         seen.add(offset)
-        yield (tags := Tags(data, order, big, offset))
+        yield (tags := Tags(data, order, big, offset, len(seen) == 1))
         offset = tags.following
 
 

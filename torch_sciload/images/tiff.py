@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import imagecodecs
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from . import strips
 from . import tags as tag
 from .encoded import Damaged, Encoded
-from .picture import U8, Array, Picture, Unsupported, channels_first, stretched
+from .picture import U8, Array, Picture, Stack, Unsupported, channels_first, stretched
 from .planes import expand_palette
 from .tags import Tags, directories
 
 _WHITE_IS_ZERO, _GRAY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+MAX_PAGES = 1 << 20
 _THUMBNAIL_OR_MASK = 0b101
 _JPEG = (6, 7, 33007, 34892)
 # By photometric interpretation and number of samples.
@@ -31,46 +32,65 @@ _SPACES = {
 
 def pictures(encoded: Encoded) -> Iterator[Picture]:
     """The pages, without thumbnails and masks. Each is parsed when it is reached."""
-    left_out, count = [], 0
-    for tags in directories(encoded):
-        if tags.number(tag.SUBFILE, 0) & _THUMBNAIL_OR_MASK or tags.number(tag.OLD_SUBFILE, 1) == 2:
-            left_out.append(tags)
+    left_out, count, blocks = None, 0, 0
+    for number, tags in enumerate(directories(encoded), 1):
+        _check_count(number)
+        if tags.number(tag.SUBFILE) & _THUMBNAIL_OR_MASK or tags.number(tag.OLD_SUBFILE) == 2:
+            left_out = left_out or tags
             continue
         layout = strips.Layout(tags)
-        yield _picture(tags, layout)
+        if (blocks := blocks + layout.offsets.size + layout.sizes.size) > encoded.size:
+            raise Damaged("it lists more strips or tiles than it has bytes")
+        described = None if count or tags.following else _described(tags, layout)
+        yield _picture(tags, layout, None if count else described or layout)
         count += 1
-        if count == 1 and not tags.following and tag.DESCRIPTION in tags:
-            for page in range(1, _described_pages(tags, layout)):
-                yield _picture(tags, layout.moved(page))
-    if not count and not left_out:
-        raise Damaged("it has no pages")
-    if not count:  # the file is one level of a pyramid
-        yield _picture(left_out[0], strips.Layout(left_out[0]))
+        for page in range(1, len(described.sizes) if described else 0):
+            yield _picture(tags, _take(described or layout, [page]))
+    if not count:
+        if left_out is None:
+            raise Damaged("it has no pages")
+        yield _picture(left_out, strips.Layout(left_out))  # the file is one level of a pyramid
 
 
-def _described_pages(tags: Tags, layout: strips.Layout) -> int:
+def _check_count(pages: int) -> None:
+    if pages > MAX_PAGES:
+        raise Unsupported(f"it passes the limit of {MAX_PAGES:,} pages. Split it into files.")
+
+
+def _described(tags: Tags, layout: strips.Layout) -> strips.Layout | None:
     """ImageJ and tifffile may write one directory for a stack, and its size in the description."""
     text, pages = bytes(tags.raw(tag.DESCRIPTION)), 1
     if text.startswith(b"ImageJ=") and (found := re.search(rb"\nimages=(\d+)", text)):
         pages = int(found[1])
     elif text.startswith(b'{"shape"') and b'"truncated": true' in text:
         pages = math.prod(json.loads(text.rstrip(b"\0"))["shape"]) // math.prod(layout.shape)
-    if pages > 1 and layout.compression != 1:
+    if pages < 2:
+        return None
+    if layout.compression != 1 or layout.sizes.min() < 1:
         raise Damaged(f"it should have {pages} pages, but has one")
-    tags.data.require(layout.offsets[0] + (pages > 1) * pages * sum(layout.sizes))
-    return pages
+    _check_count(pages)
+    layout.check()
+    size = int(layout.sizes.sum())
+    tags.data.require(int(layout.offsets.min()) + pages * size)
+    return layout.at(
+        layout.offsets + size * np.arange(pages)[:, None], layout.sizes.repeat(pages, 0)
+    )
 
 
-def _picture(tags: Tags, layout: strips.Layout) -> Picture:
+def _take(layout: strips.Layout, pages: Sequence[int]) -> strips.Layout:
+    return layout.at(layout.offsets.take(pages, 0), layout.sizes.take(pages, 0))
+
+
+def _picture(tags: Tags, layout: strips.Layout, known: strips.Layout | None = None) -> Picture:
+    """``known`` is given with a file's first page: all the pages that its directory describes."""
     if tags.number(tag.DEPTH, 1) > 1:
         raise Unsupported("this TIFF has a volume in each page. Save it with a page for a slice.")
     kind, (channels, height, width) = tags.number(tag.PHOTOMETRIC, _GRAY), layout.shape
     white = (1 << layout.bits) - 1 if layout.dtype.kind == "u" else None
     channels += 2 * (kind == _PALETTE)
     space = _SPACES.get((kind, channels), "any")
-    if (space.endswith("a") and 0 in tags.numbers(tag.EXTRA_SAMPLES)) or tags.number(
-        tag.INK_SET, 1
-    ) != 1:
+    unnamed = space.endswith("a") and 0 in tags.numbers(tag.EXTRA_SAMPLES)
+    if unnamed or tags.number(tag.INK_SET, 1) != 1:
         space = "any"  # the extra sample is a band, not alpha
 
     def read(out: Array | None, threads: int) -> Array:
@@ -93,7 +113,17 @@ def _picture(tags: Tags, layout: strips.Layout) -> Picture:
             np.subtract(white, gray, out=gray)
         return stretched(pixels, white or 255)
 
+    def stack(most: int | None) -> Stack | None:
+        whole = layout.chain(most or MAX_PAGES + 1) if tags.following else known
+        if whole is None:
+            return None
+        _check_count(len(whole.sizes))
+        return Stack(len(whole.sizes), lambda pages: _picture(tags, _take(whole, pages)))
+
     dtype, largest = (U8, None) if kind == _PALETTE else (layout.dtype, white and max(white, 255))
-    plain = kind not in (_WHITE_IS_ZERO, _PALETTE, _YCBCR)
-    shape, form = (channels, height, width), layout.form if plain else None
-    return Picture(shape, dtype, space, read, tags.orientation(), largest, 1, form)
+    plain, turn = known and kind not in (_WHITE_IS_ZERO, _PALETTE, _YCBCR), tags.orientation()
+    several = tags.following or known is not layout
+    stacks = plain and several and turn == 1 and (channels == 1 or not layout.planar)
+    shape = channels, height * len(layout.sizes), width
+    quick = layout.form if plain else None, stack if stacks else None
+    return Picture(shape, dtype, space, read, turn, largest, 1, *quick, len(layout.sizes))

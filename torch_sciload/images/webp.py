@@ -5,7 +5,7 @@ import struct
 import imagecodecs
 
 from .encoded import Encoded
-from .picture import SPACES, U8, Array, Picture, channels_first
+from .picture import SPACES, U8, Array, Picture, channels_first, scratch
 from .tags import exif_orientation
 
 
@@ -28,7 +28,9 @@ def pictures(encoded: Encoded) -> list[Picture]:
         alpha = False
 
     def read(out: Array | None, threads: int) -> Array:
-        return channels_first(imagecodecs.webp_decode(data, index=0, hasalpha=alpha))
+        room = scratch((height, width, 4))  # libwebp is quickest with four channels
+        pixels = imagecodecs.webp_decode(data, index=0, hasalpha=True, out=room)
+        return channels_first(pixels)[: 3 + alpha]
 
     orientation = exif_orientation(chunks[b"EXIF"]) if b"EXIF" in chunks else 1
     shape = 3 + alpha, height, width

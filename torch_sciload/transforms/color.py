@@ -36,7 +36,8 @@ def convert_color(
         dtype: The result's dtype; by default the batch's. Unsigned values are rescaled to its full
             range, which for a float is 0 to 1. Signed and float values are kept, and it is an
             error if ``dtype`` cannot hold them.
-        bits: How many bits of unsigned values are in use, such as 12. By default, all.
+        bits: How many bits of unsigned values are in use, such as 12. By default, all. A larger
+            value is an error.
         rescale: False keeps unsigned values too.
         layout: A letter for each axis of one sample, such as "HWC" or "CDHW".
 
@@ -64,6 +65,11 @@ def convert_color(
                 f"{source!r} has {mixing.SOURCES[source][0]} channel(s), but samples of shape "
                 f"{tuple(dense.shape[1:])} have {channels}. Check source, layout= and that the "
                 "batch has its batch axis."
+            )
+        if bits is not None and bits < 8 * stored.itemsize:
+            unused = tensors.signed(dense) >> bits
+            mixing.require(
+                ~unused.any().bool(), f"A value needs more than {bits} bits. Check bits=."
             )
         mix = mixing.plan(source, target, channels, stored, white, dtype, rescale)
         result = _run(planes, mix)

@@ -179,12 +179,20 @@ def _cast(values: Tensor, mix: Mix) -> Tensor:
         else:
             wide = widest_dtype(values.device)
             fits = (result.to(wide) == values.to(wide)).all()
-        cause = f"{mix.dtype} cannot hold these values, which are kept, not rescaled"
-        if not values.is_cpu or torch.compiler.is_compiling():
-            torch._assert_async(fits, cause)
-        elif not fits:
-            raise UsageError(f"{cause}. Choose a dtype that holds them, or leave dtype out.")
+        require(
+            fits,
+            f"{mix.dtype} cannot hold these values, which are kept, not rescaled. Choose a dtype "
+            "that holds them, or leave dtype out.",
+        )
     return result
+
+
+def require(truth: Tensor, complaint: str) -> None:
+    """Raise unless a 0-D tensor is true; off the CPU, by an assertion that reads nothing back."""
+    if not truth.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(truth, complaint)
+    elif not truth:
+        raise UsageError(complaint)
 
 
 def kernel_table(stored: torch.dtype, mix: Mix) -> NDArray[np.float64] | None:
