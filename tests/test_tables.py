@@ -56,7 +56,8 @@ def varied(rng, rows):
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True)
 
     columns = []
-    for letter, dtype in zip("LBIJKEDCMIJK", ["?", "u1", "i2", "i4", "i8", "f4", "f8", "c8", "c16", "u2", "u4", "u8"]):
+    dtypes = "? u1 i2 i4 i8 f4 f8 c8 c16 u2 u4 u8"
+    for letter, dtype in zip("LBIJKEDCMIJK", dtypes.split()):
         zero = 1 << 8 * int(dtype[1:]) - 1 if dtype[0] == "u" and letter != "B" else None
         shape = [(), (3,), (2, 1, 3), (2, 600)][rng.integers(4)]
         dim = str(shape[::-1]) if len(shape) > 1 else None

@@ -214,7 +214,7 @@ def _read_spans(
 def _read_rows(
     handle: int, start: int, rows: int, stride: int, plan: Ints, first: int, scratch: int
 ) -> bool:
-    """Narrow cells are read together and then spread. A wide one goes straight to its target."""
+    """Neighbouring cells are read together and then spread. A lone one goes to its target."""
     if len(plan) == 1 and plan[0, _BYTES] == stride:
         target, width, flip = plan[0, _TARGET] + first * stride, plan[0, _WIDTH], plan[0, _FLIP]
         return read_swapped(handle, target, rows * stride, start, width, flip)
@@ -224,12 +224,13 @@ def _read_rows(
         while left < len(plan):
             low, right = plan[left, _OFFSET], left + 1
             high = low + plan[left, _BYTES]
-            alone = step == 1 and plan[left, _BYTES] >= _CALL_BYTES
-            while right < len(plan) and not alone:
+            while right < len(plan):
                 stop = max(high, plan[right, _OFFSET] + plan[right, _BYTES])
-                if step == 1 and (stop - high >= _CALL_BYTES or stop - low > _SCRATCH_BYTES):
+                far = step == 1 and plan[right, _OFFSET] - high >= _CALL_BYTES
+                if far or stop - low > _SCRATCH_BYTES:
                     break
                 high, right = stop, right + 1
+            alone = count == 1 and right == left + 1
             if not (alone or read_at(handle, scratch, (count - 1) * stride + high - low, at + low)):
                 return False
             for column in plan[left:right]:

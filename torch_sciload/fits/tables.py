@@ -174,7 +174,8 @@ class FitsTableDataset(SampleDataset):
         numbers, rows = self._locate(indices)
         if self._whole:
             for number in numbers[self._index[numbers, _ACCESS] == _UNSEEN].tolist():
-                if self.files[number].lower().endswith((".fits", ".fit", ".fts")):
+                path = self.files[number].lower()  # others cost too much to open twice
+                if path.startswith("/") and path.endswith((".fits", ".fit", ".fts")):
                     with contextlib.suppress(DataError), FitsFile(self.files, number) as file:
                         self._describe(file, number)
         try:
