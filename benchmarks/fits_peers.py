@@ -1,6 +1,7 @@
 """The other FITS readers, each in the fastest form that it documents."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -77,6 +78,13 @@ class Peer(Dataset):
         return sample if self.finish is None else [self.finish(sample[0]), *sample[1:]]
 
 
+def busy(seconds: float) -> bool:
+    """Whether this process's other threads work while this one sleeps."""
+    start = time.process_time() - time.thread_time()
+    time.sleep(seconds)
+    return time.process_time() - time.thread_time() - start > seconds / 20
+
+
 def dali(
     paths: Sequence[str],
     hdus: Sequence[int],
@@ -84,7 +92,10 @@ def dali(
     threads: int = 1,
     fresh: bool = False,
 ) -> Contender:
-    """An epoch over ``paths`` in their order. Unless ``fresh``, the pipeline is built only once."""
+    """An epoch over ``paths`` in their order. Unless ``fresh``, the pipeline is built only once.
+
+    Its round ends with a sleep of 10 ms or so, which a wall-clock row must be long enough to hide.
+    """
     from nvidia.dali import Pipeline, fn
 
     pipelines = []
@@ -97,6 +108,12 @@ def dali(
                 pipelines[0].set_outputs(*(out if isinstance(out, list) else [out]))
         for _ in range(len(paths) // batch_size):
             yield [torch.from_dlpack(part.as_tensor()) for part in pipelines[0].run()]
+        # DALI reads ahead into its next epoch, as it read ahead into this one. Left running, that
+        # work would be counted against the next contender.
+        while not fresh and busy(0.01):
+            pass
+        if fresh:
+            pipelines.clear()
 
     return contender
 

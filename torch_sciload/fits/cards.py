@@ -202,8 +202,9 @@ def value_at(cards: Bytes, place: int) -> bool | int | float | str | None:
         if kind == HUGE:
             return int(b"".join(rest.split(b"/")[0].split()))
         return {INTEGER: whole, REAL: real, LOGICAL: bool(whole)}.get(kind)
-    text = match[1].rstrip()
-    while cards[end : end + 8].tobytes() == b"CONTINUE" and text.endswith(b"&"):
-        match = _TEXT.match(cards[end + 8 : end + CARD].tobytes())
-        text, end = text[:-1] + (match[1].rstrip() if match else b""), end + CARD
+    parts = [match[1].rstrip()]
+    while cards[end : end + 8].tobytes() == b"CONTINUE" and parts[-1].endswith(b"&"):
+        match, end = _TEXT.match(cards[end + 8 : end + CARD].tobytes()), end + CARD
+        parts.append(match[1].rstrip() if match else b"")
+    text = b"".join(part.removesuffix(b"&") for part in parts) if len(parts) > 1 else parts[0]
     return text.replace(b"''", b"'").decode("latin-1").rstrip()
