@@ -79,7 +79,7 @@ class FitsTableDataset(SampleDataset):
         self.files = found = find_files(files, FITS, storage_options)
         self._hdu, self._whole, self._nulls = checked(hdu), samples == "files", _fills(nulls)
         self._labels = None if labels is None else Labels(labels, found)
-        self.classes = self._labels and self._labels.classes
+        self.classes = None if self._labels is None else self._labels.classes
         skip = options.get("on_error") == "skip"
         self._columns = _outputs_of(columns) if columns is not None else self._every_column(skip)
         for name in self._nulls:
