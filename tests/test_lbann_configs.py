@@ -244,7 +244,7 @@ def test_lbanns_jag_schemas_give_one_float64_pack(corpus):
 
 def test_packs_go_by_ordering_and_then_by_the_data_schema(tmp_path):
     experiment = {
-        "metadata": {"pack": "datum", "coerce": "float32"},
+        "metadata": {"pack": "Datum", "coerce": "Float32"},
         "0.0": {"010": None, "on": {"metadata": {"pack": "samples"}}},
         "count": {},
         "img": {"metadata": {"pack": "responses", "coerce": "double", "scale": [2, 2]}},

@@ -84,7 +84,9 @@ def read_schemas(
     spellings: dict[str, str] = {}
     for number, given in sorted(chosen.items()):
         rule, pack = _rule(stored[number], given), _word(given, "pack")
-        name = spellings.setdefault(_PACK_ALIASES.get(pack, pack), pack) or rule.path
+        name = (
+            spellings.setdefault(_PACK_ALIASES.get(pack.lower(), pack.lower()), pack) or rule.path
+        )
         if (not pack, name) in members:
             raise DataError(f"{rule.where}: {name!r} names a pack and a field. Rename the pack.")
         (order,) = _numbers(given, "ordering", whole=True, counts=(1,)) or (math.inf,)
