@@ -7,43 +7,53 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5s, h5t
 from numpy.typing import NDArray
 
+from ..core.batch import Batch
 from ..core.errors import DataError
 from ..core.source import Source
 from ..core.syscalls import Ints
 from .fields import Field, Kind, Plan
 from .files import decode
 from .probe import lookup
+from .values import put_values
 
 
-def read(h5: Any, source: Source, name: str, field: Field, rows: Ints | None) -> NDArray[Any]:
-    """``(N, *shape)``: a field's ``rows``, which ascend, or with None the whole of it as one."""
+def read(
+    h5: Any,
+    source: Source,
+    name: str,
+    field: Field,
+    rows: Ints | None,
+    batch: Batch,
+    output: str,
+    at: Ints,
+) -> None:
+    """Put a field's ``rows``, or with None the whole of it, at the positions ``at``."""
     found, _ = lookup(h5, name, field, source)
     kind = Kind.of("h5py", rows is not None, found.shape, found.dtype, field)
     plan = Plan.of(kind, field.part)
     box = tuple(slice(start, start + size) for start, size in zip(plan.starts, plan.box))
     if isinstance(found, h5py.Dataset):
         _load_filters(found)
+    if rows is not None and plan.exact and plan.nbytes and not (field.members or kind.inner):
+        stored, room = found.id.get_space(), h5s.create_simple(count := (1, *plan.box))
+        native = h5t.py_create(found.dtype.newbyteorder("="))
+        for row, position in zip(rows.tolist(), at.tolist()):
+            stored.select_hyperslab((row, *plan.starts), count)
+            out = batch.slot(output, position, plan.shape, plan.dtype)
+            found.id.read(room, stored, out, native)
+        return
+    values = np.empty((1 if rows is None else len(rows), *plan.box), found.dtype)
     if rows is None:
-        values = np.empty((1, *plan.box), found.dtype)
         values[0, ...] = found[(*box, ...)] if box or not found.dtype.hasobject else _alone(found)
     else:
-        distinct, places = np.unique(rows, return_inverse=True)
-        values = _rows(found, distinct, box, plan.box)
-        values = values if len(distinct) == len(rows) else values[places]
+        for k, row in enumerate(rows.tolist()):
+            values[k] = found[(row, *box)]
     for member in field.members:
         values = values[member]
-    return plan.trim(values)
-
-
-def _rows(found: Any, rows: Ints, box: tuple[slice, ...], shape: tuple[int, ...]) -> NDArray[Any]:
-    if 0 not in shape and not found.dtype.hasobject:
-        return np.asarray(found[(rows, *box)])
-    values = np.empty((len(rows), *shape), found.dtype)
-    for k, row in enumerate(rows.tolist()):
-        values[k] = found[(row, *box)]
-    return values
+    put_values(np.broadcast_to(plan.trim(values), (len(at), *plan.shape)), batch, output, at)
 
 
 def _alone(found: Any) -> NDArray[Any]:

@@ -168,7 +168,7 @@ class Plan:
         exact &= stored.itemsize * math.prod(kind.inner) == kind.itemsize
         exact &= all(pick == range(size) for pick, size in zip(picks, (*box, *kind.inner)))
         value = (REFERENCE if kind.heap else stored, kind.inner)
-        element = {"names": ["value"], "formats": [value], "offsets": [kind.at]}
+        element: Any = {"names": ["value"], "formats": [value], "offsets": [kind.at]}
         return cls(
             kind=kind,
             starts=tuple(starts),
@@ -204,7 +204,7 @@ def swap_width(stored: np.dtype[Any]) -> int:
 def _picks(part: tuple[Any, ...], shape: Shape) -> tuple[list[range | list[int]], Shape]:
     """The indices chosen along each axis, and the shape of the result."""
     misfit = DataError(f"the index {part} does not fit a sample of shape {shape}. Change it.")
-    items = list(part if ... in part else (*part, ...))
+    items: list[Any] = list(part if ... in part else (*part, ...))
     if len(items) > len(shape) + 1:
         raise misfit
     place = items.index(...)

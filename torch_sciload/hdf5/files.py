@@ -62,13 +62,15 @@ def open_hdf5(source: Source) -> Iterator[Any]:
     try:
         if isinstance(source, LocalSource):
             # Our threads take turns, so that none inherits what another has seen of the file.
-            with _locks.setdefault(os.getpid(), threading.RLock()):
-                with _File(h5f.open(os.fsencode(source.name), h5f.ACC_RDONLY, _access())) as file:
-                    if os.stat(source.name).st_ino != source.stamp[2]:
-                        raise changed(source.name)
-                    yield file
+            lock, path = _locks.setdefault(os.getpid(), threading.RLock()), os.fsencode(source.name)
+            with lock, _File(h5f.open(path, h5f.ACC_RDONLY, _access())) as file:
+                if os.stat(path).st_ino != source.stamp[2]:
+                    raise changed(source.name)
+                yield file
         else:
-            with h5py.File(source.file(), "r") as file:
+            from ..core.remote import collector_paused
+
+            with collector_paused(source), h5py.File(source.file(), "r") as file:
                 yield file
     except SciloadError:
         raise

@@ -79,10 +79,10 @@ def _sums_agree(data: Bytes) -> bool:
     """Whether the last four bytes are the Fletcher checksum of the rest, as big-endian pairs."""
     size = len(data) - 4
     pairs = array_at(address_of(data), size >> 1, np.uint16)
-    low = high = 0
+    low = high = np.int64(0)
     for start in range(0, len(pairs), 1 << 16):
         block = pairs[start : start + (1 << 16)]
-        total = weighted = 0
+        total = weighted = np.int64(0)
         for i in range(len(block)):
             total += np.int64(block[i])
             weighted += np.int64(np.uint32(len(block) - i)) * np.int64(block[i])
@@ -101,7 +101,7 @@ def _sums_agree(data: Bytes) -> bool:
 @kernel
 def _expand_lzf(data: Bytes, out: Bytes) -> int:
     """The bytes written, or -1 if the stream is damaged or too long."""
-    source, target, at, to = address_of(data), address_of(out), 0, 0
+    source, target, at, to = address_of(data), address_of(out), np.int64(0), np.int64(0)
     while at < len(data):
         control = np.int64(data[np.uint64(at)])
         at += 1
@@ -132,7 +132,7 @@ def _expand_lzf(data: Bytes, out: Bytes) -> int:
                 for i in range(to, to + length):
                     out[np.uint64(i)] = out[np.uint64(i - back)]
         to += length
-    return to
+    return int(to)
 
 
 @kernel

@@ -172,7 +172,7 @@ class Found:
             boxes = Boxes(starts[rows], lead + plan.box, addresses[rows])
             shape = (*count, *kind.shape)
             if kind.storage == "plain":
-                options = {"width": plan.width, "thread_count": self.threads}
+                options: dict[str, Any] = {"width": plan.width, "thread_count": self.threads}
                 return read_plain(source, offset, shape, kind.itemsize, boxes, **options)
             table, key = self._layout.extra(record, field).view(np.int64), None
             if reused:
@@ -236,9 +236,8 @@ class Found:
                     fallback.check_sources(source, self._layout.extra(record, field).tobytes())
                     sample = self._groups.name(int(self.indices[rows.start]))
                     places = self._places[rows] if self.kinds[field].stacked else None
-                    values = fallback.read(h5, source, sample, self._fields[field], places)
-                    values = np.broadcast_to(values, (rows.stop - rows.start, *values.shape[1:]))
-                    put_values(values, batch, name, positions[rows])
+                    asked = self._fields[field]
+                    fallback.read(h5, source, sample, asked, places, batch, name, positions[rows])
 
 
 @kernel

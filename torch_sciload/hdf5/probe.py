@@ -22,6 +22,7 @@ from .heaps import REFERENCE
 _INLINE_BYTES = 256  # values up to this size are kept in the index
 _MOST_SIGNATURES = 4096
 _TEXT, _ELSEWHERE = Kind("text"), Kind("h5py")
+_NO_HEADER = b"", b"", 0
 _NOT_FROM_URL = "it lies in another file, which a URL cannot lead to. Read a local copy."
 
 # A field's kind; its offset, or its bytes, chunk table or other files; and its rows, if stacked.
@@ -144,12 +145,10 @@ class OpenFile:
 
     def header(self, group: Any, name: bytes) -> tuple[bytes, bytes, int]:
         """What `headers.parse` makes of a group's child; empty if nothing."""
-        try:
-            link = group is not None and group.links.get_info(name)
-        except H5PY_ERRORS:
-            link = None
-        hard = link and link.type == h5l.TYPE_HARD
-        return (hard and headers.parse(self.read, self.base, link.u)) or (b"", b"", 0)
+        with contextlib.suppress(*H5PY_ERRORS):
+            if group is not None and (link := group.links.get_info(name)).type == h5l.TYPE_HARD:
+                return headers.parse(self.read, self.base, link.u) or _NO_HEADER
+        return _NO_HEADER
 
 
 def _read_remote(source: Source, size: int, offset: int) -> bytes:

@@ -111,7 +111,7 @@ class Reader:
         """
         if not self._rows_are_plain:
             return False
-        file = self.groups.file_of(index)
+        file = int(self.groups.file_of(index))
         row = index - int(self.groups.firsts[file])
         try:
             with self.groups.files.open(file) as source:
