@@ -10,6 +10,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,28 +19,52 @@ F = TypeVar("F", bound=Callable[..., Any])
 @functools.cache
 def _fingerprint(folder: Path) -> str:
     texts = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return f"{zlib.crc32(b''.join(text for text in texts if b'@kernel' in text)):08x}"
+    return f"{zlib.crc32(b''.join(text for text in texts if b'.jit import' in text)):08x}"
 
 
-def kernel(function: F) -> F:
-    """Compile ``function`` on first use, cached on disk. It runs free of the GIL.
-
-    A kernel cannot allocate: its caller passes every array.
-    """
+def _compiled(compile: Callable[..., Any], function: Any, **options: Any) -> Any:
     # numba checks a cached kernel against its own file only, yet compiles its callees into it.
     # The cache is named after the function, so the name covers every file that it can call into.
     folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
     checked = "_checked" if numba.config.BOUNDSCHECK else ""
     function.__qualname__ += "_" + "".join(map(_fingerprint, folders)) + checked
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+    options.update(error_model="numpy", _nrt=False)
     try:
-        compiled = numba.njit(cache=True, **options)(function)
+        return compile(cache=True, **options)(function)
     except RuntimeError:  # numba found no folder that it may write to
-        compiled = numba.njit(**options)(function)
+        return compile(**options)(function)
+
+
+def kernel(function: F, **options: Any) -> F:
+    """Compile ``function`` on first use, cached on disk. It runs free of the GIL.
+
+    A kernel cannot allocate arrays: its caller passes them, or it uses `array_at`.
+    """
+    compiled = _compiled(numba.njit, function, nogil=True, no_cfunc_wrapper=True, **options)
     # Left alone, numba compiles a callee again for each constant that a caller passes to it.
     typed = compiled.get_call_template
     compiled.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
     return cast(F, compiled)
+
+
+def subkernel(function: F) -> F:
+    """A `kernel` that Python must not call, only other kernels. It compiles sooner."""
+    return kernel(function, no_cpython_wrapper=True)
+
+
+def on_demand(function: Callable[..., int]) -> Callable[[], int]:
+    """A kernel of integers that others `call` by its address, which the result compiles and gives.
+
+    It is no part of its callers, so a program that never needs it never waits for it.
+    """
+    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
+    build = functools.cache(lambda: _compiled(functools.partial(numba.cfunc, signature), function))
+
+    def address() -> int:
+        with global_compiler_lock:
+            return build().address
+
+    return address
 
 
 def _operation(typer: Callable[..., Any]) -> Any:
@@ -83,6 +108,18 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@_operation
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call an `on_demand` kernel with a tuple of int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * len(arguments))
+        function = builder.inttoptr(args[0], kind.as_pointer())
+        return builder.call(function, cgutils.unpack_tuple(builder, args[1]))
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @_operation
@@ -138,6 +175,9 @@ def constant(function: Callable[[str], int]) -> Any:
         return types.int64(text), lambda *_: value
 
     return intrinsic(prefer_literal=True)(typer)
+
+
+char = constant(ord)
 
 
 @intrinsic(prefer_literal=True)

@@ -59,7 +59,7 @@ _fstat = external(
 @kernel
 def open_path(address: int) -> int:
     """Open the NUL-terminated path at ``address``. Negative on failure."""
-    return _open(address, _READ_ONLY)
+    return _open(address, _READ_ONLY) + 0  # widened to int64, like every other handle
 
 
 @kernel

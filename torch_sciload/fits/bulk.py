@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core import syscalls
-from ..core.jit import address_of, array_at, copy_bytes, kernel
+from ..core.jit import address_of, array_at, call, char, copy_bytes, kernel, on_demand, subkernel
 from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
-from .layout import HCOMPRESS, LAYOUT, MOST_IMAGE_BYTES, PLAIN, describe_image
+from .layout import HCOMPRESS, LAYOUT, MOST_IMAGE_BYTES, describe_image, describe_tiles
 from .scaling import scale_in_place
 from .scan import HDU, Record
 from .tiles import TILE, decode_tiles, locate_tiles
@@ -20,7 +20,7 @@ from .wrapping import gunzip, gzip_length
 
 MOST_AXES = 8
 IMAGE, FLOAT, INTEGER = range(3)  # what a request is for: pixels, or a keyword as either number
-DONE, MISFIT, CARD, UNREAD = range(4)
+DONE, MISFIT, CARD, TILED, UNREAD = range(5)
 
 # One output. It starts with a `SELECTOR`. A keyword with `in_primary` is looked up there too.
 _FIELDS = "index name version what word long_name in_primary address stride state hits dtype ndim"
@@ -29,6 +29,7 @@ REQUEST = np.dtype(
 )
 Requests = NDArray[np.void]
 
+_REQUEST_BYTES = REQUEST.itemsize
 _HEADER_BYTES = 288 * scan.BLOCK
 _TILES_AT_ONCE = 1024
 _RECORD_BYTES = HDU.itemsize + LAYOUT.itemsize + _TILES_AT_ONCE * TILE.itemsize
@@ -37,13 +38,20 @@ _LAYOUT_AT, _TILES_AT = HDU.itemsize, HDU.itemsize + LAYOUT.itemsize
 
 @kernel
 def read_files(
-    names: Bytes, starts: Ints, indices: Ints, plan: Requests, slots: Requests, first: int
+    names: Bytes,
+    starts: Ints,
+    indices: Ints,
+    plan: Requests,
+    slots: Requests,
+    first: int,
+    tiled: int,
 ) -> int:
     """Serve ``slots[n]`` from file ``indices[n]``. Returns how many files have a slot not `DONE`.
 
     A slot is copied from ``plan`` unless that is empty, its address moved on ``first + n`` strides.
     It ends as `DONE`; as `MISFIT`, with the dtype and shape that were found instead of those asked
-    for; as `CARD`, with a card that is not the kind of number asked for; or as `UNREAD`.
+    for; as `CARD`, with a card that is not the kind of number asked for; as `TILED`, if it needs
+    `tile_reader` but ``tiled`` is 0 and not its address; or as `UNREAD`.
     """
     work, unfinished = malloc(_RECORD_BYTES + _HEADER_BYTES), 0
     for n in range(len(indices)):
@@ -54,11 +62,13 @@ def read_files(
                 requests[r].address += (first + n) * plan[r].stride
             requests[r].state, requests[r].hits = UNREAD, 0
         good, path = False, starts[indices[n]]
-        if work and names[path] == ord("/"):
+        if work and names[path] == char("/"):
             fd = syscalls.open_path(address_of(names) + path)
             if fd >= 0:
                 stamp = syscalls.stamp_of(fd)
-                good = _read_file(fd, stamp[0], requests, work) and stamp == syscalls.stamp_of(fd)
+                good = _read_file(
+                    fd, stamp[0], requests, work, tiled
+                ) and stamp == syscalls.stamp_of(fd)
                 syscalls.close(fd)
         worst = DONE
         for r in range(len(requests)):
@@ -69,8 +79,8 @@ def read_files(
     return unfinished
 
 
-@kernel
-def _read_file(handle: int, size: int, requests: Requests, work: int) -> bool:
+@subkernel
+def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int) -> bool:
     hdu, image = array_at(work, 1, HDU)[0], array_at(work + _LAYOUT_AT, 1, LAYOUT)[0]
     buffer = array_at(work + _RECORD_BYTES, _HEADER_BYTES, np.uint8)
     index = offset = inflated = buffer[0] = 0
@@ -100,17 +110,22 @@ def _read_file(handle: int, size: int, requests: Requests, work: int) -> bool:
                 if chosen or (index == 0 and request.in_primary):
                     _read_keyword(cards, request)
             elif chosen and good:
-                good = (hdu.kind == scan.IMAGE or hdu.kind == scan.TILED) and (
-                    hdu.start + hdu.length <= size
-                    and describe_image(cards, hdu, image) == 0
-                    and _read_image(handle, image, request, work + _TILES_AT)
-                )
+                good = hdu.kind == scan.IMAGE or hdu.kind == scan.TILED
+                if not good or hdu.start + hdu.length > size or describe_image(cards, hdu, image):
+                    good = False
+                elif hdu.kind == scan.IMAGE:
+                    good = not _fits(image, request) or _read_plain(handle, image, request.address)
+                elif tiled:
+                    at = address_of(requests) + r * _REQUEST_BYTES
+                    good = call(tiled, (handle, work, length, at)) != 0
+                else:
+                    request.state = TILED
         offset, index = scan.next_offset(hdu), index + 1
     free(inflated)
     return good
 
 
-@kernel
+@subkernel
 def _read_keyword(cards: Bytes, request: Record) -> None:
     place = values.look_up(cards, request.word, request.long_name)
     kind, whole, real = values.number(cards, place)
@@ -131,48 +146,58 @@ def _read_keyword(cards: Bytes, request: Record) -> None:
         request.state, request.ndim = UNREAD if continued else CARD, place - start
 
 
-@kernel
-def _read_image(handle: int, image: Record, request: Record, tile_space: int) -> bool:
-    width, itemsize = abs(image.bitpix) // 8, image.dtype & 15
-    too_large = image.count * itemsize > MOST_IMAGE_BYTES
-    if too_large or image.ndim > MOST_AXES or image.algorithm == HCOMPRESS:
+@subkernel
+def _fits(image: Record, request: Record) -> bool:
+    """Whether an image has the form asked for. Sets the request's form and state."""
+    if image.ndim > MOST_AXES or image.count * (image.dtype & 15) > MOST_IMAGE_BYTES:
         return False
-    fits, in_order = request.dtype == image.dtype and request.ndim == image.ndim, True
-    inner = 1
-    for axis in range(image.ndim - 1, -1, -1):
+    fits = request.dtype == image.dtype and request.ndim == image.ndim
+    for axis in range(image.ndim):
         fits &= request.shape[axis] == image.shape[axis]
         request.shape[axis] = image.shape[axis]
-        if (
-            image.algorithm != PLAIN and inner < image.tile_count
-        ):  # tiles must be runs of one length
-            in_order &= image.tile[axis] == image.shape[axis] or (
-                inner * image.tile[axis] == image.tile_count
-                and (
-                    image.shape[axis] % image.tile[axis] == 0
-                    or inner * image.shape[axis] == image.count
-                )
-            )
-        inner *= image.shape[axis]
     request.dtype, request.ndim, request.state = image.dtype, image.ndim, DONE if fits else MISFIT
-    if not (fits and in_order):
-        return in_order
-    if image.algorithm == PLAIN:
-        step = CACHE_BYTES // itemsize
-        for first in range(0, image.count, step):
-            count, target = min(step, image.count - first), request.address + first * itemsize
-            offset = image.start + first * width
-            if not syscalls.read_swapped(handle, target, count * width, offset, width, image.flip):
-                return False
-            if image.scaled:
-                scale_in_place(image, target, count)
-        return True
-    stride = image.tile_count * itemsize
-    for first in range(0, image.tiles, _TILES_AT_ONCE):
-        tiles = array_at(tile_space, min(_TILES_AT_ONCE, image.tiles - first), TILE)
+    return fits
+
+
+@subkernel
+def _read_plain(handle: int, image: Record, address: int) -> bool:
+    width, itemsize = abs(image.bitpix) // 8, image.dtype & 15
+    for first in range(0, image.count, CACHE_BYTES // itemsize):
+        count, target = (
+            min(CACHE_BYTES // itemsize, image.count - first),
+            address + first * itemsize,
+        )
+        offset = image.start + first * width
+        if not syscalls.read_swapped(handle, target, count * width, offset, width, image.flip):
+            return False
+        if image.scaled:
+            scale_in_place(image, target, count)
+    return True
+
+
+@on_demand
+def tile_reader(handle: int, work: int, length: int, request_at: int) -> int:
+    """Serve a request from a compressed image, if its tiles are runs of pixels. 0 on failure."""
+    image, request = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0], array_at(request_at, 1, REQUEST)[0]
+    if describe_tiles(array_at(work + _RECORD_BYTES, length, np.uint8), image):
+        return 0
+    inner = 1
+    for axis in range(image.ndim - 1, -1, -1):
+        side, tile = image.shape[axis], image.tile[axis]
+        if tile < side and inner < image.tile_count:
+            uneven = side % tile and inner * side < image.count
+            if uneven or inner * tile < image.tile_count:
+                return 0
+        inner *= side
+    if image.algorithm == HCOMPRESS:
+        return 0
+    stride = image.tile_count * (image.dtype & 15)
+    for first in range(0, image.tiles if _fits(image, request) else 0, _TILES_AT_ONCE):
+        tiles = array_at(work + _TILES_AT, min(_TILES_AT_ONCE, image.tiles - first), TILE)
         for k in range(len(tiles)):
             tiles[k].number, tiles[k].needed = first + k, image.tile_count
         if locate_tiles(handle, image, tiles) >= 0:
-            return False
+            return 0
         if decode_tiles(handle, image, tiles, request.address + first * stride, stride) >= 0:
-            return False
-    return True
+            return 0
+    return 1

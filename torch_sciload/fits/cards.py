@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..core.jit import array_at, constant, kernel, load_word, stack_space
+from ..core.jit import array_at, constant, kernel, load_word, stack_space, subkernel
 from ..core.syscalls import Bytes, external, libc
 
 CARD = 80
@@ -40,7 +40,7 @@ def digest_of(text: str) -> int:
 word, name = constant(word_of), constant(digest_of)
 
 
-@kernel
+@subkernel
 def _digest(cards: Bytes, start: int, stop: int) -> int:
     """A nonzero hash of some text, whatever its letter case and the spaces around its words."""
     total, gap = 0, 0
@@ -58,7 +58,7 @@ def word_at(cards: Bytes, at: int) -> Any:
     return np.int64(load_word(cards, at)) | _LOWER
 
 
-@kernel
+@subkernel
 def numbered(stem: int, number: int) -> int:
     """The word of a keyword such as NAXIS2, given that of NAXIS."""
     shift, power = 0, 1
@@ -72,7 +72,7 @@ def numbered(stem: int, number: int) -> int:
     return stem
 
 
-@kernel
+@subkernel
 def straighten(cards: Bytes, at: int) -> None:
     """Move a card's keyword to column 1, and an early ``=`` to column 9."""
     equals = 8
@@ -111,14 +111,14 @@ def look_up(cards: Bytes, keyword: int, long_name: int) -> int:
     return -1
 
 
-@kernel
+@subkernel
 def _skip_spaces(cards: Bytes, at: int, end: int) -> int:
     while at < end and cards[at] <= _SPACE:
         at += 1
     return at
 
 
-@kernel
+@subkernel
 def text_span(cards: Bytes, place: int) -> tuple[int, int]:
     """Where the string at a place starts, past any spaces, and stops. Empty if it is no string."""
     end = (place // CARD + 1) * CARD
@@ -130,7 +130,7 @@ def text_span(cards: Bytes, place: int) -> tuple[int, int]:
     return _skip_spaces(cards, start, stop), stop
 
 
-@kernel
+@subkernel
 def digest(cards: Bytes, place: int) -> int:
     """The hash of the string at a place, to compare with ``name("...")``."""
     start, stop = text_span(cards, place)
@@ -175,7 +175,7 @@ def number(cards: Bytes, place: int) -> tuple[int, int, float]:
     at = _skip_spaces(cards, at, end)
     if count == 0 or (at < end and cards[at] != _SLASH):
         return OTHER, 0, 0.0
-    if kind == INTEGER or kind == LOGICAL:
+    if kind != REAL and kind != HUGE:
         return kind, sign * whole, np.float64(sign * whole)
     digits[count], digits[count + 1], digits[count + 5] = _E, _MINUS if exponent < 0 else _PLUS, 0
     exponent = abs(exponent)
@@ -184,7 +184,7 @@ def number(cards: Bytes, place: int) -> tuple[int, int, float]:
     return kind, 0, sign * _strtod(space, 0)
 
 
-@kernel
+@subkernel
 def integer(cards: Bytes, keyword: int, default: int) -> int:
     """A keyword's whole-number value, ``default`` if it is absent, or `BAD`."""
     kind, whole, real = number(cards, find(cards, keyword, -1))

@@ -1,6 +1,6 @@
 """The columns of a binary table, as TFORM declares them."""
 
-from ..core.jit import kernel
+from ..core.jit import char, kernel, subkernel
 from ..core.syscalls import Bytes
 from .cards import find, numbered, text_span, word
 
@@ -8,7 +8,7 @@ _LETTERS = tuple(b"LXBIJKAEDCMPQ")
 _WIDTHS = 1, 1, 1, 2, 4, 8, 1, 4, 8, 8, 16, 8, 16
 
 
-@kernel
+@subkernel
 def _width_of(letter: int) -> int:
     for k in range(len(_LETTERS)):
         if _LETTERS[k] == letter:
@@ -25,13 +25,13 @@ def form_of(cards: Bytes, field: int) -> tuple[int, int, int, int, int]:
     """
     at, stop = text_span(cards, find(cards, numbered(word("TFORM"), field), -1))
     repeat, first = 0, at
-    while at < stop and ord("0") <= cards[at] <= ord("9") and repeat < 1 << 40:
-        repeat, at = repeat * 10 + cards[at] - ord("0"), at + 1
+    while at < stop and char("0") <= cards[at] <= char("9") and repeat < 1 << 40:
+        repeat, at = repeat * 10 + cards[at] - char("0"), at + 1
     repeat = repeat if at > first else 1
     letter, element = cards[at] & 0xDF if at < stop else 0, 0
     width = _width_of(letter)
-    size = (repeat + 7) // 8 if letter == ord("X") else repeat * width
-    if letter == ord("P") or letter == ord("Q"):
+    size = (repeat + 7) // 8 if letter == char("X") else repeat * width
+    if letter == char("P") or letter == char("Q"):
         element = cards[at + 1] & 0xDF if at + 1 < stop else 0
         width = _width_of(element)
     return repeat, letter, element, width, size if width else -1

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jit import kernel
+from ..core.jit import char, kernel, subkernel
 from ..core.syscalls import Bytes
 from . import cards as kinds
 from .cards import BAD, NO_TEXT, digest, find, integer, name, number, numbered, word
@@ -23,8 +23,9 @@ DATA, GZIP_DATA, RAW_DATA, ZSCALE, ZZERO, ZBLANK = range(6)  # the columns of a 
 _INTEGERS = (
     "start",  # of the pixels, or of the table of tiles
     "bitpix", "ndim", "count",
-    "dtype",  # of the physical values, as `dtype_code` gives it
+    "dtype",  # of the physical values, as 16 times the `ord` of its kind, plus its size
     "flip",  # the top bit, if BZERO only changes signedness
+    "exact_zero",  # whether BZERO is an int64
     "shifted",  # whether BZERO would only change signedness, were it not for BLANK
     "scaled",  # whether stored values have to be made into floats
     "has_blank", "blank",
@@ -41,14 +42,8 @@ LAYOUT = np.dtype(
 
 @functools.cache
 def numpy_dtype(code: int) -> np.dtype[Any]:
-    """The dtype that `dtype_code` stands for."""
+    """The dtype that a `LAYOUT` holds as one integer."""
     return np.dtype(f"{chr(code >> 4)}{code & 15}")
-
-
-@kernel
-def dtype_code(kind: int, itemsize: int) -> int:
-    """A dtype as one integer, given the ``ord`` of its kind."""
-    return kind << 4 | itemsize
 
 
 @kernel
@@ -76,25 +71,28 @@ def describe_image(cards: Bytes, hdu: Record, image: Record) -> int:
         return word("BSCALE") if scale_kind >= kinds.LOGICAL else word("BZERO")
     image.bscale, image.bzero = scale if scale_kind != kinds.MISSING else 1.0, zero
     image.has_blank = bitpix > 0 and blank_kind == kinds.INTEGER
-    culprit = _describe_tiles(cards, image) if tiled else 0
-    if culprit:
-        return culprit
+    image.exact_zero = zero_kind == kinds.INTEGER
+    _choose_dtype(image)
+    return 0
 
+
+@subkernel
+def _choose_dtype(image: Record) -> None:
+    bitpix, zero = image.bitpix, image.bzero
     width, unit = abs(bitpix) // 8, image.bscale == 1
     shift = -128.0 if bitpix == 8 else -np.float64(-1 << (bitpix - 1 & 63))
     # 2**63 - 1 also rounds to 2**63, but is the only such value that is an INTEGER.
-    flipped = bitpix > 0 and unit and zero == shift and (bitpix < 64 or zero_kind != kinds.INTEGER)
+    flipped = bitpix > 0 and unit and zero == shift and (bitpix < 64 or not image.exact_zero)
     image.scaled = image.has_blank != 0 or not (flipped or (unit and zero == 0))
     image.shifted = flipped
     image.flip = 1 << (bitpix - 1) if flipped and not image.scaled else 0
     if image.scaled or bitpix < 0:
-        image.dtype = dtype_code(ord("f"), width if bitpix < 0 else 4 if bitpix <= 16 else 8)
+        image.dtype = char("f") << 4 | (width if bitpix < 0 else 4 if bitpix <= 16 else 8)
     else:
-        image.dtype = dtype_code(ord("u") if flipped != (bitpix == 8) else ord("i"), width)
-    return 0
+        image.dtype = (char("u") if flipped != (bitpix == 8) else char("i")) << 4 | width
 
 
-@kernel
+@subkernel
 def _scaling_value(cards: Bytes, keyword: int, tiled: bool) -> tuple[int, int, float]:
     """Of repeated cards, astropy scales a plain image by the last, and a tiled one by the first."""
     place = later = find(cards, keyword, -1)
@@ -104,7 +102,8 @@ def _scaling_value(cards: Bytes, keyword: int, tiled: bool) -> tuple[int, int, f
 
 
 @kernel
-def _describe_tiles(cards: Bytes, image: Record) -> int:
+def describe_tiles(cards: Bytes, image: Record) -> int:
+    """Go on from `describe_image` for a compressed image. Returns as that does."""
     image.tiles = image.tile_count = 1
     for axis in range(image.ndim):
         keyword, length = numbered(word("ZTILE"), image.ndim - axis), image.shape[axis]
@@ -125,7 +124,7 @@ def _describe_tiles(cards: Bytes, image: Record) -> int:
     return _describe_columns(cards, image) or _describe_coding(cards, image)
 
 
-@kernel
+@subkernel
 def _describe_columns(cards: Bytes, image: Record) -> int:
     for column in range(6):
         image.offsets[column] = -1
@@ -149,7 +148,7 @@ def _describe_columns(cards: Bytes, image: Record) -> int:
     return word("TTYPE1") if image.offsets[DATA] < 0 else 0
 
 
-@kernel
+@subkernel
 def _describe_coding(cards: Bytes, image: Record) -> int:
     algorithms = (
         name("RICE_ONE"), name("RICE_1"), name("GZIP_1"), name("GZIP_2"), name("PLIO_1"),
@@ -198,4 +197,5 @@ def _describe_coding(cards: Bytes, image: Record) -> int:
     if image.bitpix > 0 and blank == BAD and (image.zblank != BAD or image.offsets[ZBLANK] >= 0):
         image.has_blank = 1
         image.blank = image.zblank if image.zblank != BAD else -1 << (image.bitpix - 1)
+        _choose_dtype(image)
     return 0

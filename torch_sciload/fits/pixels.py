@@ -11,6 +11,7 @@ from ..core.syscalls import Bytes, Ints
 from . import layout, tiles
 from .hdus import Hdu
 from .scaling import scale_runs
+from .scan import TILED
 
 _FAULTS = {
     tiles.MISPLACED: "its row of the table points outside the heap, or at nothing",
@@ -31,7 +32,8 @@ class Image:
     def __init__(self, hdu: Hdu) -> None:
         self.where = hdu.where
         self._layout = record = np.zeros(1, layout.LAYOUT)[0]
-        if culprit := layout.describe_image(hdu.cards, hdu.record, record):
+        culprit = layout.describe_image(hdu.cards, hdu.record, record)
+        if culprit := culprit or (hdu.kind == TILED and layout.describe_tiles(hdu.cards, record)):
             raise hdu.bad_card(culprit)
         ndim, self._algorithm = record["ndim"], int(record["algorithm"])
         self.shape: tuple[int, ...] = tuple(record["shape"][:ndim].tolist())

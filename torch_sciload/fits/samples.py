@@ -26,6 +26,8 @@ _SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
 
 Form = tuple[tuple[int, ...], np.dtype[Any]]
 
+_tiled = 0  # the address of the tile reader, once this process has met a compressed image
+
 
 class FileReader:
     """Reads whole images, betting that a batch has the shapes and dtypes of the one before it."""
@@ -51,6 +53,7 @@ class FileReader:
 
     def read(self, indices: Ints, batch: Batch) -> None:
         """Put the outputs of file ``indices[k]`` at position ``k``."""
+        global _tiled
         plan, forms, nbytes = self._bet
         if batch.size < batch.threads and nbytes >= _SHARED_BYTES:
             return batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
@@ -65,23 +68,26 @@ class FileReader:
             numbers.append(np.empty(batch.size, np.int64 if keyword.integer else np.float64))
             addresses[r] = address(numbers[-1])
         slots = np.empty((batch.size, len(plan)), bulk.REQUEST)
-        if self._serve(indices, plan, slots, nbytes, batch.threads):
-            self._finish(indices, slots, numbers, batch)
-        else:
+        if not self._serve(indices, plan, slots, nbytes, batch.threads):
             for name, column in zip(self._keywords, numbers):
                 batch.adopt(name, column)
+        elif not _tiled and (slots["state"] == bulk.TILED).any():
+            _tiled = bulk.tile_reader()
+            self.read(indices, batch)
+        else:
+            self._finish(indices, slots, numbers, batch)
 
     def _serve(
         self, indices: Ints, plan: bulk.Requests, slots: bulk.Requests, nbytes: int, count: int
     ) -> int:
         names, starts = self._files.names, self._files.starts
         if count == 1 or len(indices) == 1:
-            return bulk.read_files(names, starts, indices, plan, slots, 0)
+            return bulk.read_files(names, starts, indices, plan, slots, 0, _tiled)
         unfinished = []
 
         def read(part: slice) -> None:
             unfinished.append(
-                bulk.read_files(names, starts, indices[part], plan, slots[part], part.start)
+                bulk.read_files(names, starts, indices[part], plan, slots[part], part.start, _tiled)
             )
 
         cost = len(indices) * (nbytes + _OPEN_COST)
@@ -93,7 +99,7 @@ class FileReader:
     ) -> None:
         """Read the samples that lost the bet again, now that their shapes are known."""
         states, images = slots["state"], slots[:, : len(self._images)]
-        readable = (states != bulk.UNREAD).all(1)
+        readable = (states < bulk.TILED).all(1)
         again = np.flatnonzero(readable & (states == bulk.MISFIT).any(1))
         if len(again):
             nbytes, lost = 0, len(again) == readable.sum()

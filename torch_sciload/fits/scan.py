@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jit import address_of, kernel
+from ..core.jit import address_of, char, kernel, subkernel
 from ..core.syscalls import Bytes, read_at
 from .cards import BAD, CARD, LOGICAL, digest, find, integer, name, number, numbered, straighten
+
 from .cards import word, word_at  # isort: skip
 
 BLOCK = 2880
@@ -37,10 +38,10 @@ def read_header(handle: int, size: int, offset: int, buffer: Bytes) -> int:
         if first != word("XTENSION") and first != word("SIMPLE") and first != word("SIMPLE ="):
             return NO_HEADER
         for at in range(have, goal - 7, CARD):
-            if at + CARD > goal or buffer[at + 8] != ord("=") or buffer[at] == ord(" "):
+            if at + CARD > goal or buffer[at + 8] != char("=") or buffer[at] == char(" "):
                 keyword = word_at(buffer, at)
                 if keyword == word("END") or (
-                    keyword & 0xFFFFFF == word("END") & 0xFFFFFF and buffer[at + 3] < ord("-")
+                    keyword & 0xFFFFFF == word("END") & 0xFFFFFF and buffer[at + 3] < char("-")
                 ):
                     return at
                 plain = keyword == word("HISTORY") or keyword == word("COMMENT")
@@ -49,7 +50,7 @@ def read_header(handle: int, size: int, offset: int, buffer: Bytes) -> int:
         have = goal
 
 
-@kernel
+@subkernel
 def _is_true(cards: Bytes, keyword: int) -> bool:
     kind, value, _ = number(cards, find(cards, keyword, -1))
     return kind == LOGICAL and value == 1

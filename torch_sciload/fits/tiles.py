@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.inflate import inflate
-from ..core.jit import array_at, copy_bytes, kernel, stack_space
+from ..core.jit import array_at, char, copy_bytes, kernel, stack_space, subkernel
 from ..core.shuffle import unshuffle
 from ..core.syscalls import CACHE_BYTES, free, malloc, read_at, swap_in_place
 from . import layout
@@ -25,7 +25,7 @@ Tiles = NDArray[np.void]
 _TABLE_BYTES = 16384
 
 
-@kernel
+@subkernel
 def _integer_at(address: int, width: int) -> int:
     data = array_at(address, width, np.uint8)
     value = np.int64(np.int8(data[0]))
@@ -34,16 +34,16 @@ def _integer_at(address: int, width: int) -> int:
     return value
 
 
-@kernel
+@subkernel
 def _cell(image: Record, row: int, column: int, default: float) -> float:
     if image.offsets[column] < 0:
         return default
     bits = stack_space(8)
     value = _integer_at(row + image.offsets[column], image.widths[column])
     array_at(bits, 1, np.int64)[0] = value
-    if image.letters[column] == ord("D"):
+    if image.letters[column] == char("D"):
         return array_at(bits, 1, np.float64)[0]
-    return array_at(bits, 1, np.float32)[0] if image.letters[column] == ord("E") else value
+    return array_at(bits, 1, np.float32)[0] if image.letters[column] == char("E") else value
 
 
 @kernel
@@ -64,7 +64,7 @@ def locate_tiles(handle: int, image: Record, tiles: Tiles) -> int:
             if length == 0 and image.offsets[column] >= 0:
                 at, half = (
                     row + image.offsets[column],
-                    4 if image.letters[column] == ord("P") else 8,
+                    4 if image.letters[column] == char("P") else 8,
                 )
                 length, offset = _integer_at(at, half), _integer_at(at + half, half)
                 offset, tile.column = offset & 0xFFFFFFFF if half == 4 else offset, column
@@ -114,7 +114,7 @@ def decode_tiles(handle: int, image: Record, tiles: Tiles, target: int, stride: 
     return failed
 
 
-@kernel
+@subkernel
 def _decode(image: Record, tile: Record, source: int, work: int, target: int) -> int:
     """Decode one tile, with twice 8 bytes of ``work`` for each of its values. Returns any fault."""
     count, width, spare = tile.needed, abs(image.bitpix) // 8, work + 8 * image.tile_count
