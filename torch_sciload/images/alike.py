@@ -4,7 +4,7 @@ The first such file is decoded in the general way, which decides what it means. 
 each file whose header says the same, and leaves any other, or any failure, to the general way.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..core.jit import address_of, array_at, kernel
 from ..core.syscalls import Bytes, Ints, close, open_path, read_at, stamp_of
 from . import blocks, lzw, png
 from .encoded import HANDLE, HEAD, HELD, SIZE, fetch
-from .picture import MOST_HEADER_BYTES, PNG, TIFF, U8, WHOLE, Form, scratch
+from .picture import MOST_HEADER_BYTES, U8, Form, scratch
 from .strips import MOST_ALIKE_BLOCKS
 
 _HEAD_BYTES = 1 << 14  # a file this small is read whole
@@ -32,8 +32,10 @@ def read(files: Packed, positions: slice, form: Form, out: Bytes) -> list[int]:
     """Fill the rows of ``out`` with stored samples. Returns 0 for a row that was not filled."""
     sizes, room = np.zeros(len(out), np.int64), np.empty(8 * _WORDS + _HEAD_BYTES + form.room, U8)
     rows = out if form.decode is None else scratch((len(out), form.room))
-    chosen = files.chosen[positions]
-    _read(files.data, files.starts, chosen, files.paths, form.kind, form.numbers, room, rows, sizes)
+    numbers: list[Any] = [None] * 3  # numba compiles only the code for the one that is given
+    chosen, numbers[form.kind] = files.chosen[positions], form.numbers
+    copied, pngs, tiffs = numbers
+    _read(files.data, files.starts, chosen, files.paths, copied, pngs, tiffs, room, rows, sizes)
     done: list[int] = sizes.tolist()
     if form.decode is not None:
         for k, size in enumerate(done):
@@ -51,8 +53,9 @@ def _read(
     starts: Ints,
     chosen: Ints,
     paths: bool,
-    kind: int,
-    numbers: Ints,
+    for_copy: Ints | None,
+    for_png: Ints | None,
+    for_tiff: Ints | None,
     room: Bytes,
     out: Bytes,
     sizes: Ints,
@@ -71,12 +74,12 @@ def _read(
             held = size if size <= _HEAD_BYTES else MOST_HEADER_BYTES
             sound = size > 0 and read_at(handle, start, held, 0)
         file[HANDLE], file[SIZE], file[HEAD], file[HELD] = handle, size, start, held
-        if sound and kind == PNG:
-            sound = png.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
-        elif sound and kind == TIFF:
-            sound = blocks.read_alike(file, numbers, rest[_HEAD_BYTES:], out[k], words)
-        elif sound:
-            sound = _copy(file, kind, numbers, out[k])
+        if for_png is not None:
+            sound = sound and png.read_alike(file, for_png, rest[_HEAD_BYTES:], out[k], words)
+        if for_tiff is not None:
+            sound = sound and blocks.read_alike(file, for_tiff, rest[_HEAD_BYTES:], out[k], words)
+        if for_copy is not None:
+            sound = sound and _copy(file, for_copy, out[k])
         if paths:
             sound &= stamp_of(handle) == stamp
             close(handle)
@@ -84,14 +87,17 @@ def _read(
 
 
 @kernel
-def _copy(file: Ints, kind: int, numbers: Ints, out: Bytes) -> bool:
-    """The numbers are a bare file's size, the width of its words, and every byte of its header."""
+def _copy(file: Ints, numbers: Ints, out: Bytes) -> bool:
+    """Copy what follows the header, or with a size of 0, the whole file, whatever its size.
+
+    The numbers are the file's size, the width of words to swap, and every byte of the header.
+    """
     header, head = numbers[2:], array_at(file[HEAD], file[HELD], np.uint8)
     if len(head) < len(header):
         return False
     for k in range(len(header)):
         if head[k] != header[k]:
             return False
-    if kind == WHOLE:
+    if numbers[0] == 0:
         return file[SIZE] <= len(out) and fetch(file, 0, file[SIZE], address_of(out))
     return file[SIZE] == numbers[0] and blocks.read_run(file, len(header), numbers[1], out)

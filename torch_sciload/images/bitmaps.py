@@ -7,7 +7,7 @@ import numpy as np
 
 from .encoded import Damaged, Encoded
 from .picture import (
-    BARE,
+    COPY,
     MOST_HEADER_BYTES,
     SPACES,
     U8,
@@ -112,4 +112,4 @@ def _bare(
     if start > MOST_HEADER_BYTES:
         return None
     numbers = np.array([len(data), swap, *data[:start]])
-    return Form(BARE, numbers, size, first, strides, 0, size)
+    return Form(COPY, numbers, size, first, strides, 0, size)

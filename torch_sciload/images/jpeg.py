@@ -10,11 +10,11 @@ import simplejpeg
 
 from .encoded import Damaged, Encoded
 from .picture import (
+    COPY,
     DECODE_COST,
     MOST_HEADER_BYTES,
     U8,
     U16,
-    WHOLE,
     Array,
     Form,
     Picture,
@@ -69,7 +69,7 @@ def pictures(encoded: Encoded) -> list[Picture]:
         numbers, size = np.array([0, 0, *data[:at]]), height * width * channels
         strides, decode = (1, width * channels, channels), functools.partial(_decode, space)
         room, cost = size + 2 * MOST_HEADER_BYTES, size * DECODE_COST
-        return Form(WHOLE, numbers, size, 0, strides, room, cost, decode)
+        return Form(COPY, numbers, size, 0, strides, room, cost, decode)
 
     shape, dtype = (channels, height, width), U8 if bits <= 8 else U16
     return [Picture(shape, dtype, space, read, orientation, max(white, 255), 1, form)]

@@ -12,8 +12,8 @@ from ..core.syscalls import Ints
 Array = NDArray[Any]
 U8, U16 = np.dtype(np.uint8), np.dtype(np.uint16)
 SPACES = {1: "gray", 2: "gray_alpha", 3: "rgb", 4: "rgba"}  # by the number of channels
-BARE, WHOLE, PNG, TIFF = range(4)  # the kinds of `Form`
-MOST_HEADER_BYTES = 4096  # that are compared, for the first two
+COPY, PNG, TIFF = range(3)  # the kinds of `Form`
+MOST_HEADER_BYTES = 4096  # that `COPY` compares
 DECODE_COST = 16  # decompressing a byte takes about as long as copying this many
 
 
@@ -31,7 +31,7 @@ class Form(NamedTuple):
     strides: tuple[int, int, int]
     room: int  # how many bytes it needs to work in
     cost: int  # in bytes copied
-    decode: Callable[[Array, Array], object] | None = None  # from a `WHOLE` file to its samples
+    decode: Callable[[Array, Array], object] | None = None  # from a whole file to its samples
 
 
 class Picture(NamedTuple):
