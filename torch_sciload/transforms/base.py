@@ -60,7 +60,7 @@ class Transform(nn.Module):
         """Transform a batch, or the sample that a dataset passes to its ``transform=``."""
         batch = inputs[0] if len(inputs) == 1 else inputs
         lone = not torch.compiler.is_compiling() and IN_SAMPLE_TRANSFORM.get()
-        return self._run(batch, lone or isinstance(batch, Sample | SampleTuple))
+        return self._run(batch, lone or isinstance(batch, (Sample, SampleTuple)))
 
     def per_sample(self, sample: Any) -> Any:
         """Transform one sample, which has no batch axis: for use in a Dataset of your own."""
@@ -76,7 +76,7 @@ class Transform(nn.Module):
         )
 
     def _run(self, batch: Any, lone: bool) -> Any:
-        bare = isinstance(batch, Tensor | RaggedBatch)
+        bare = isinstance(batch, (Tensor, RaggedBatch))
         if bare:
             outputs = chosen = {self.keys[0] if self.keys else "image": batch}
         else:
@@ -165,7 +165,7 @@ def as_outputs(batch: Any) -> dict[Any, Any]:
     """A new dict of a batch's outputs, by name or by position."""
     if isinstance(batch, Mapping):
         return dict(batch.items())
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, (list, tuple)):
         return dict(enumerate(batch))
     raise UsageError(
         f"Expected a tensor, a RaggedBatch or a dict of them, but got a {type(batch).__name__}."

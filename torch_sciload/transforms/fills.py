@@ -25,7 +25,7 @@ def as_tensor(values: Any) -> Tensor:
 
 def fill_for(value: Any, batch: Batch, layout: str | None) -> tuple[Tensor, int | None]:
     """A ``fill_value`` in the batch's dtype, as `per_channel` gives it."""
-    value = 0 if isinstance(value, list | tuple) and not value else value
+    value = 0 if isinstance(value, (list, tuple)) and not value else value
     return per_channel("fill_value", _fill_values(value, batch.dtype), batch, layout or None)
 
 
@@ -55,7 +55,7 @@ def _limits(dtype: torch.dtype) -> tuple[int, int]:
 
 def _fitting(value: Any, dtype: torch.dtype) -> Any:
     """Python numbers, checked one by one: no array type holds both 2**64 - 1 and 0.5."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_fitting(item, dtype) for item in value]
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return _fitting(value.tolist(), dtype)

@@ -84,11 +84,11 @@ def _edges(
 
 def _is_nested(values: Any) -> bool:
     """Whether ``values`` lists the regions of each sample, whose numbers may differ."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, (list, tuple)):
         return isinstance(values, RaggedBatch)
     for item in values:
-        if isinstance(item, list | tuple):
-            return not item or isinstance(item[0], list | tuple) or getattr(item[0], "ndim", 0) > 0
+        if isinstance(item, (list, tuple)):
+            return not item or isinstance(item[0], (list, tuple)) or getattr(item[0], "ndim", 0) > 0
         return getattr(item, "ndim", 0) > 1
     return False
 
