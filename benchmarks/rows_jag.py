@@ -77,18 +77,20 @@ def race(paths: list[Path], batch_size: int = 64, peer: Any = None, **options: A
     return Race(epoch(dataset, batch_size), {"h5py": epoch(peer or ByH5py(paths), batch_size)})
 
 
-def new_run(paths: list[Path]) -> Race:
+def new_run(paths: list[Path], indexed: bool, shape: tuple[int, ...] = SHAPE) -> Race:
     def ours() -> Any:
-        return epoch(sl.JagDataset(paths, threads=1, **STANDARD), 64)()
+        return epoch(sl.JagDataset(paths, image_shape=shape, threads=1, **STANDARD), 64)()
 
-    return Race(ours, {"h5py": epoch(ByH5py(paths), 64)})
+    def before() -> None:
+        if not indexed:
+            shutil.rmtree(Path(os.environ["SCILOAD_CACHE_DIR"], "hdf5"), ignore_errors=True)
+
+    return Race(ours, {"h5py": epoch(ByH5py(paths, shape), 64)}, before=before)
 
 
 @row("jag", "3 views, 15 scalars, 5 inputs: first epoch, opening and indexing included", target=3)
 def first_epoch(folder: Path) -> Race:
-    result, index = new_run(bundles(folder)), Path(os.environ["SCILOAD_CACHE_DIR"], "hdf5")
-    result.before = lambda: shutil.rmtree(index, ignore_errors=True)
-    return result
+    return new_run(bundles(folder), indexed=False)
 
 
 @row("jag", "3 views, 15 scalars, 5 inputs: later epochs", target=35)
@@ -114,7 +116,7 @@ def later_epochs(folder: Path) -> Race:
 
 @row("jag", "3 views, 15 scalars, 5 inputs: a later run, opening included", target=35)
 def later_run(folder: Path) -> Race:
-    return new_run(bundles(folder))
+    return new_run(bundles(folder), indexed=True)
 
 
 @row("jag", "one flat vector, as LBANN's metadata gives")
@@ -158,6 +160,29 @@ def small(folder: Path) -> Race:
 def large(folder: Path) -> Race:
     paths = bundles(folder, 2, 6, shape := (4, 512, 512))
     return race(paths, 4, ByH5py(paths, shape), image_shape=shape)
+
+
+@row("jag", "16x16 images in 100 bundles: first epoch")
+def scattered(folder: Path) -> Race:
+    paths = bundles(folder, 100, 2, shape := (4, 16, 16))
+    return new_run(paths, indexed=False, shape=shape)
+
+
+@row("jag", "cache=True, later epochs")
+def cached(folder: Path) -> Race:
+    return race(bundles(folder)[:2], cache=True)
+
+
+@row("jag", "cold page cache, later epochs", wall=True)
+def cold(folder: Path) -> Race:
+    def evict() -> None:
+        for path in paths:
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    paths = bundles(folder)[:2]
+    ours = sl.JagDataset(paths, **STANDARD)
+    return Race(epoch(ours, 64), {"h5py": epoch(ByH5py(paths), 64)}, before=evict)
 
 
 @row("jag", "two workers each", wall=True)

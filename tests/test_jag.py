@@ -214,7 +214,7 @@ def test_flat_vectors_hold_the_groups_and_come_apart_again(tmp_path):
         ("inputs/a", None, "no such"),
         *[
             ("inputs/a", junk, "not a number")
-            for junk in ("", "1.5kg", "1,5", "0x10", "1_0", "1d3")
+            for junk in ("", "1.5kg", "1,5", "0x10", "1_0", "1d3", "1e999")
         ],
         ("inputs/a", np.ones(2), "has 2 values, but 1"),
         ("inputs/a", 1j, "not real numbers"),

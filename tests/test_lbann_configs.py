@@ -305,8 +305,8 @@ def test_fuzzed_configs_and_schemas_give_a_dataset_or_our_error(folder):
     described(folder, "img:\n  metadata: {hwc: chw, pack: a, coerce: double}\n0.0:\ncount:")
     experiment = (folder / "experiment.yaml").read_text()
     words = [*"{}[]<>:,;'\"#\\\n\t&*!-.0é\x01", "", "1e999", "nan", "9" * 5000, "\\0", "\\xff", "/"]
-    end, rounds, read = time.monotonic() + float(os.environ.get("SCILOAD_FUZZ_SECONDS", 1)), 0, 0
-    while rounds < 200 or time.monotonic() < end:
+    end, rounds, read = time.process_time() + float(os.environ.get("SCILOAD_FUZZ_SECONDS", 1)), 0, 0
+    while rounds < 200 or time.process_time() < end:
         rounds, texts = rounds + 1, [METADATA + READER, DATA_SCHEMA, experiment]
         tokens = re.findall(r"\w+|\W", texts[which := rng.randrange(3)])
         for _ in range(rng.randint(1, 2)):

@@ -166,8 +166,8 @@ def test_fuzzed_lists_give_samples_or_our_error(folder):
         b"s1",
         *map(str.encode, FORMS),
     ]
-    end, rounds, read = time.monotonic() + float(os.environ.get("SCILOAD_FUZZ_SECONDS", 1)), 0, 0
-    while rounds < 300 or time.monotonic() < end:
+    end, rounds, read = time.process_time() + float(os.environ.get("SCILOAD_FUZZ_SECONDS", 1)), 0, 0
+    while rounds < 300 or time.process_time() < end:
         data, rounds = bytearray(rng.choice(seeds)), rounds + 1
         for _ in range(rng.randint(1, 3)):
             if rng.random() < 0.1:

@@ -100,8 +100,8 @@ class JagDataset(Hdf5Dataset):
             Choice("scalars", scalars, scalar_prefix, scalar_filters, scalar_prefix_filters),
             Choice("inputs", inputs, input_prefix, input_filters, input_prefix_filters),
         ]
-        sides = ("data", "independent", independent), ("response", "dependent", dependent)
-        grouping = {name: found for name, *given in sides if (found := parse_groups(*given))}
+        sides = parse_groups("independent", independent), parse_groups("dependent", dependent)
+        grouping = {name: side for name, side in zip(("data", "response"), sides) if side}
         used = {piece for side in grouping.values() for group in side for piece in group}
         for choice in choices:
             choice.keys = choice.keys if choice.piece in used or not grouping else []

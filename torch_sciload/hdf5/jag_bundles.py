@@ -11,10 +11,11 @@ from ..core.batch import Batch
 from ..core.errors import DataError
 from .fields import Field
 from .files import encode, open_hdf5
+from .found import Found
 from .groups import Groups
 from .jag_fill import numbers_of
 from .jag_keys import Choice, Key
-from .reader import Found, Reader
+from .reader import Reader
 
 logger = logging.getLogger("torch_sciload")
 

@@ -14,11 +14,11 @@ from ..core.errors import DataError, UsageError
 from ..core.jit import address_of, array_at, kernel
 from ..core.source import address
 from ..core.syscalls import Ints, read_at
+from .found import Found
 from .groups import Groups
 from .jag_keys import Key
 from .jag_schema import PIECES, JagSchema
 from .lbann.text import to_number
-from .reader import Found
 
 Floats = NDArray[np.float32]
 

@@ -29,7 +29,7 @@ _EITHER = FileKind(HDF5.name, (*HDF5.suffixes, *_ENDINGS.values()))
 def find_triple(files: Files, storage_options: Mapping[str, Any] | None) -> FileList | None:
     """The images, scalars and inputs, if ``files`` gives those and no bundles."""
     given = [files] if isinstance(files, str | os.PathLike) else files
-    if not isinstance(given, list | tuple) or not all(map(_may_be_npy, given)):
+    if not isinstance(given, Sequence) or not all(map(_may_be_npy, given)):
         return None
     found = find_files(files, _EITHER, storage_options)
     names = [name.lower() for name in found]

@@ -207,7 +207,7 @@ def _pairs(piece: str, names: Sequence[Any], given: Any) -> NDArray[np.float64]:
         )
     with np.errstate(over="ignore"):
         used = pairs.astype(np.float32) if piece == "images" else pairs
-    for name, (scale, bias) in zip(names, used):
+    for name, (scale, bias) in zip(names, used.tolist()):
         if not (scale and np.isfinite([scale, bias]).all()):
             raise UsageError(
                 f"The normalization of {piece} {name!r} has scale {scale} and bias {bias}, which "

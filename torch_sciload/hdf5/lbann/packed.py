@@ -16,8 +16,9 @@ from ...core.syscalls import Ints
 from ...core.tensors import convert, torch_dtype
 from ..dataset import Hdf5Dataset, find_groups
 from ..fields import Field
+from ..found import Found
 from ..jag_fill import scaled
-from ..reader import Found, Reader
+from ..reader import Reader
 from .schemas import Rule, read_schemas
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import itertools
 import os
 import re
 import zlib
@@ -141,7 +140,7 @@ class _Parser:
                 raise self.fail(f"a list has at most {MOST_SAMPLES:,} samples. Check its counts.")
             paths.append(os.fsdecode(path).lstrip("/"))
             counts.append(count)
-            texts.append(os.fsdecode(b" ".join(names)))
+            texts.append(os.fsdecode(b"\0".join(names)))
         self.number = totals_line
         if len(paths) != totals[-1]:
             raise self.fail(
@@ -153,10 +152,10 @@ class _Parser:
         self.number = base_line
         base = self.locate(base if base_dir is None else os.fsdecode(base_dir), paths[0], base_dir)
         files = FileList([f"{base}/{path}" for path in paths], storage_options=options)
-        listed = (text.split(" ") if text else [] for text in texts)
         if form.excludes:
-            return Groups.excluding(files, np.array(counts), list(listed))
-        return Groups(files, np.array(counts), itertools.chain.from_iterable(listed))
+            return Groups.excluding(files, counts, [t.split("\0") if t else [] for t in texts])
+        # Groups ends each name with a NUL, so a line's names can go in as one text.
+        return Groups(files, counts, filter(None, texts))
 
     def entry(self, form: Form, words: list[bytes]) -> tuple[int, list[bytes]]:
         """The number of samples and the names, from what follows the path on a file's line."""

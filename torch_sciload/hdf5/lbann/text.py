@@ -1,5 +1,6 @@
 """What LBANN's text files have in common: how they are opened, and their limits."""
 
+import math
 import os
 import re
 
@@ -10,7 +11,7 @@ MOST_CONFIG_BYTES = 16 << 20
 MOST_NESTING = 64
 
 # float() would also take "1_000" and the digits of other scripts.
-_NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.I | re.A)
+_NUMBER = re.compile(r"\s*[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.I | re.A)
 
 
 def read_config(path: PathLike) -> str:
@@ -23,10 +24,13 @@ def read_config(path: PathLike) -> str:
     if len(text) > MOST_CONFIG_BYTES:
         raise DataError(f"{path}: a config has at most {MOST_CONFIG_BYTES >> 20} MiB. Is this one?")
     if "\0" in text:
-        raise DataError(f"{path}, line 1: this is not UTF-8 text. Save it as UTF-8.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.")
     return text
 
 
 def to_number(text: str) -> float | None:
-    """The number that the whole of ``text`` spells, if it does."""
-    return float(text) if _NUMBER.fullmatch(text) else None
+    """The number that the whole of ``text`` spells, if it does and float64 can hold it."""
+    if not _NUMBER.fullmatch(text) or (math.isinf(float(text)) and "inf" not in text.lower()):
+        return None
+    return float(text)
