@@ -205,6 +205,18 @@ def seeds():
         seed += 1
 
 
+def test_a_journal_spliced_onto_another_at_any_byte_is_not_believed(folder, cache_dir):
+    sl.Hdf5Dataset(folder, "small", samples="groups")
+    sl.Hdf5Dataset(folder, "plain", samples="groups").index()
+    paths = journals(cache_dir)
+    contents = [path.read_bytes() for path in paths]
+    for cut in range(26):
+        for path, data, other in zip(paths, contents, contents[1:] + contents[:1]):
+            path.write_bytes(data[:cut] + other[cut:])
+        (batch,) = DataLoader(sl.Hdf5Dataset(folder, "plain", samples="groups"), FILES * SAMPLES)
+        assert batch["plain"][:, 0].tolist() == list(range(FILES * SAMPLES))
+
+
 def test_fuzzed_journals_never_change_a_value(folder, cache_dir):
     verify(open_dataset(folder))
     good = {path: path.read_bytes() for path in journals(cache_dir)}
@@ -220,7 +232,7 @@ def test_fuzzed_journals_never_change_a_value(folder, cache_dir):
 
 def test_fuzzed_chunk_tables_chunks_and_heaps_give_values_or_errors(tmp_path):
     values, path = np.arange(12 * 60).reshape(12, 6, 10) % 17, tmp_path / "fuzzed.h5"
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", userblock_size=512) as file:
         for name, options in {
             "gzip": {"chunks": (1, 6, 10), "compression": "gzip", "shuffle": True},
             "lzf": {"chunks": (5, 4, 10), "compression": "lzf"},

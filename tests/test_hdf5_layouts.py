@@ -49,9 +49,16 @@ def write_array(rng, group, name, shape):
         "maxshape": tuple(maxshape),
         "fillvalue": values.dtype.type(1) if rng.random() < 0.3 else None,
     }
+    options["dcpl"] = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    if rng.random() < 0.3:  # this gives unfiltered chunks another kind of table
+        options["dcpl"].set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     array = group.create_dataset(name, shape, values.dtype, **options)
     written = tuple(slice(rng.integers(size) * (rng.random() < 0.15), None) for size in shape)
     array[written] = values[written]
+    if rng.random() < 0.2 and maxshape[0] != shape[0]:
+        array.resize(shape[0] + 7, 0)
+        array[shape[0] :] = 1
+        array.resize(shape[0], 0)
     return array
 
 

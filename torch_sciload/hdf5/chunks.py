@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
+import h5py
 import numpy as np
 from h5py import h5d
 
@@ -19,16 +20,13 @@ from ..core.syscalls import Bytes, Ints
 from . import filters
 from .fields import MOST_BYTES, Kind, Plan
 from .files import is_versioned
-from .headers import Read
 
 KEPT_BYTES = 64 << 20
 _DECODE_COST = 8  # how many times slower than copying
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
 
 
-def describe(
-    dataset: Any, creation: Any, kind: Kind, base: int, read: Read
-) -> tuple[Kind, bytes] | None:
+def describe(dataset: Any, creation: Any, kind: Kind, base: int) -> tuple[Kind, bytes] | None:
     """A dataset's kind and chunk table, or None if only h5py can read it.
 
     The table is the ascending numbers of the written chunks, then each one's offset, stored size
@@ -46,6 +44,7 @@ def describe(
     if (
         any(number not in filters.KNOWN for number, *_ in pipeline)
         or not hasattr(dataset.id, "chunk_iter")
+        or (base and h5py.version.hdf5_version_tuple < (1, 14, 6))  # offsets may lack ``base``
         or (own_fill and (kind.heap or dataset.dtype.shape))
     ):
         return None
@@ -53,11 +52,8 @@ def describe(
     dataset.id.chunk_iter(found.append)
     corners = np.array([chunk[0] for chunk in found], np.int64).reshape(len(found), len(grid))
     entries = np.array([(c.byte_offset, c.size, c.filter_mask) for c in found], np.int64)
-    for chunk in found[: bool(base)]:  # not every version of HDF5 adds the user block to offsets
-        if read(chunk.size, chunk.byte_offset) != dataset.id.read_direct_chunk(chunk[0])[1]:
-            return None
-    if (corners >= dataset.shape).any():
-        return None
+    if not ((corners >= 0) & (corners < dataset.shape)).all():
+        raise DataError("its table has a chunk outside the array. Get a whole copy of the file.")
     numbers = corners // dataset.chunks @ [math.prod(grid[k + 1 :]) for k in range(len(grid))]
     order = numbers.argsort()
     if not np.diff(numbers[order]).all():

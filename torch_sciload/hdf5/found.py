@@ -27,8 +27,6 @@ from .values import put_values, several_values
 # An open file, a record of it, and how many samples in a row have that record.
 Unit = tuple[Source, bytes, int]
 
-REMOTE_FILES = 32  # fetched from at once
-
 
 class Found:
     """Some samples of a batch, in ascending order. Fields are numbered as in ``fields``.
@@ -181,7 +179,9 @@ class Found:
 
         spans = list(self._spans())
         busy = len(addresses) * plan.nbytes * 8 > threads.PIECE_BYTES
-        threads.run(read, spans, REMOTE_FILES if self._remote() else self.threads if busy else 1)
+        threads.run(
+            read, spans, threads.WAITING_THREADS if self._remote() else self.threads if busy else 1
+        )
 
     def _remote(self) -> bool:
         return self._groups.files.remote
@@ -205,7 +205,7 @@ class Found:
         def fetch(file: tuple[Source, slice]) -> None:
             file[0].prefetch(offsets[file[1]].ravel(), sizes[file[1]].ravel())
 
-        threads.run(fetch, list(self._files()), REMOTE_FILES)
+        threads.run(fetch, list(self._files()), threads.WAITING_THREADS)
 
     def _read_heaps(
         self, plan: Plan, references: NDArray[Any], batch: Batch, name: str, positions: Ints

@@ -18,7 +18,7 @@ from ..core.source import Source
 from .files import is_versioned
 
 _HEAD = struct.Struct("=4s8sIq")  # the mark, the version's digest, the body's checksum and size
-_MARK = b"\x89SL2"  # to be changed with the meaning of any answer
+_MARK = b"\x89SL3"  # to be changed with the meaning of any answer
 _TICK_NS = 10_000_000  # two writes this close may leave a file with the same mtime
 
 
@@ -57,12 +57,12 @@ class Journal:
                 data = file.readall()
         except OSError:
             return []
-        entries, at, clean = [], 0, True
+        entries, at, clean, seed = [], 0, True, zlib.crc32(self._version)
         while (body := at + _HEAD.size) <= len(data):
             mark, version, checksum, size = _HEAD.unpack_from(data, at)
             ours = mark == _MARK and version == self._version
             entry = data[body : body + size] if ours and 0 < size <= len(data) - body else b""
-            if entry and zlib.crc32(entry) == checksum:
+            if entry and zlib.crc32(entry, seed) == checksum:
                 entries.append(entry)
                 at = body + size
                 continue
@@ -83,8 +83,9 @@ class Journal:
         """Add entries, none of them empty."""
         if not entries or not self._path:
             return
+        seed = zlib.crc32(self._version)
         data = b"".join(
-            _HEAD.pack(_MARK, self._version, zlib.crc32(entry), len(entry)) + entry
+            _HEAD.pack(_MARK, self._version, zlib.crc32(entry, seed), len(entry)) + entry
             for entry in entries
         )
         with contextlib.suppress(OSError):

@@ -96,9 +96,7 @@ class Prober:
                     self._known[key] = kind, size, rows
                 return self._plain(file, number, kind, *extent, rows)
             chunky = not small and headers.has_plain_chunks(layout, found.maxshape)
-            if chunky and (
-                chunked := chunks.describe(found, creation, stored, file.base, file.read)
-            ):
+            if chunky and (chunked := chunks.describe(found, creation, stored, file.base)):
                 return *chunked, rows
         return _inline(found[...], field) if small else (kind, b"", rows)
 

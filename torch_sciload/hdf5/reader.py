@@ -15,7 +15,7 @@ from ..core.files import FileList
 from ..core.source import Source
 from ..core.syscalls import Ints
 from .fields import Field
-from .found import REMOTE_FILES, Found, Unit
+from .found import Found, Unit
 from .groups import Groups
 from .index import Index
 from .indexing import index_files
@@ -174,7 +174,7 @@ class Reader:
         threads.run(
             lambda file: opened.setdefault(file, stack.enter_context(files.open(file))),
             numbers,
-            REMOTE_FILES,
+            threads.WAITING_THREADS,
         )
         return [opened[file] for file in numbers]
 
