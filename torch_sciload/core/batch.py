@@ -33,7 +33,7 @@ class Batch:
         self._at_once = max(threads, WAITING_THREADS) if remote else threads
         self.errors: dict[int, DataError] = {}
         self._skip = skip
-        self._blocks: dict[str, NDArray[Any]] = {}
+        self._blocks: dict[str, Any] = {}
         self._loose: dict[str, dict[int, Any]] = {}
         self._lock = threading.Lock()
 
@@ -88,8 +88,8 @@ class Batch:
         for position, value in zip(range(self.size) if positions is None else positions, values):
             self.put(name, int(position), value)
 
-    def adopt(self, name: str, values: NDArray[Any]) -> None:
-        """Take a native, C-contiguous array that nothing else holds as a whole output."""
+    def adopt(self, name: str, values: Column) -> None:
+        """Take as a whole output some text, or native C-contiguous arrays that nothing else holds."""
         self._blocks[name] = values
 
     def discard(self, name: str) -> None:
@@ -102,7 +102,7 @@ class Batch:
         if not self._skip:
             raise error
         for position in positions:
-            self.errors.setdefault(int(position), error)
+            self.errors.setdefault(int(position), DataError(str(error)))  # no frames: they hold us
 
     def each(self, read: Callable[[int], object], positions: Sequence[int] | None = None) -> None:
         """Call ``read(position)`` on the threads; a `DataError` fails that sample."""
@@ -120,22 +120,21 @@ class Batch:
 
         When skipping, a group that raises a `DataError` is read again a sample at a time.
         """
-
-        def attempt(positions: Ints) -> None:
-            try:
-                read(int(keys[positions[0]]), positions)
-            except DataError as error:
-                if not self._skip or len(positions) == 1:
-                    return self.fail(positions, error)
-                for alone in positions[:, None]:
-                    attempt(alone)
-
         order = keys.argsort(kind="stable")
         groups = [order] if len(keys) else []
         if len(keys) and keys[order[0]] != keys[order[-1]]:
             edges = [0, *(np.diff(keys[order]).nonzero()[0] + 1).tolist(), len(keys)]
             groups = [order[start:stop] for start, stop in zip(edges, edges[1:])]
-        run(attempt, groups, self._at_once)
+        run(lambda group: self._attempt(read, int(keys[group[0]]), group), groups, self._at_once)
+
+    def _attempt(self, read: Callable[[int, Ints], object], key: int, positions: Ints) -> None:
+        try:
+            read(key, positions)
+        except DataError as error:
+            if not self._skip or len(positions) == 1:
+                return self.fail(positions, error)
+            for alone in positions[:, None]:
+                self._attempt(read, key, alone)
 
     def column(self, name: str) -> Column:
         """An output as it stands. What it holds for a failed sample means nothing."""

@@ -1,5 +1,6 @@
 """From what a user passes as ``files`` to a list of paths."""
 
+import codecs
 import glob
 import os
 import re
@@ -194,6 +195,8 @@ def _is_list(path: str, kind: FileKind) -> bool:
         return False
     with LocalSource(path) as source:
         start = os.pread(source.handle, 4096, 0)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise DataError(f"{path}: this list is saved as UTF-16. Save it as UTF-8.")
     return not re.match(kind.text_magic, start) and not re.search(rb"[\x00-\x08\x0e-\x1f]", start)
 
 

@@ -180,8 +180,7 @@ def constant(function: Callable[[str], int]) -> Any:
 char = constant(ord)
 
 
-@intrinsic(prefer_literal=True)
-def stack_space(_: Any, size: Any) -> Any:
+def _stack_space(_: Any, size: Any) -> Any:
     """The address of a constant number of bytes that last until the calling kernel returns."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -189,3 +188,6 @@ def stack_space(_: Any, size: Any) -> Any:
         return builder.ptrtoint(words, ir.IntType(64))
 
     return types.int64(size), emit
+
+
+stack_space: Any = intrinsic(prefer_literal=True)(_stack_space)
