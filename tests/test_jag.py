@@ -265,6 +265,7 @@ def test_an_image_stored_with_its_channel_first_is_not_scrambled(tmp_path):
         ),
         ({"inputs": {"a", "b"}}, "Give a list"),
         ({"image_shape": (64, 64)}, "channels, height, width"),
+        ({"image_shape": (64, 64, 4)}, r"channels first: \(4, 64, 64\)"),
         ({"images": [], "scalars": [], "inputs": []}, "No keys"),
         ({"subset": [0, 0]}, "ascending"),
         ({"dtype": {"data": torch.float64}}, "dtype names"),

@@ -65,6 +65,13 @@ def test_whole_files_nested_names_and_ranges(tmp_path):
         opened(path).write_sample_list(tmp_path / "again", form="CONDUIT_HDF5_EXCLUSION")
 
 
+def test_several_lists_are_joined_as_datasets(folder):
+    opened(folder).write_sample_list(path := folder / "list")
+    assert len(opened(path) + opened(path)) == 10
+    with pytest.raises(sl.UsageError, match="Give it alone"):
+        opened([path, path])
+
+
 def test_base_dir_relocates_a_list(folder):
     (path := folder / "list").write_text("MULTI-SAMPLE_INCLUSION_V2\n1 1\n/gone\n/b.h5 1 t1\n")
     assert values(path, base_dir=folder) == [11]

@@ -209,4 +209,9 @@ def _image_shape(given: Sequence[int] | None, keys: Sequence[Key]) -> tuple[int,
             f"image_shape is {given!r}. Give (channels, height, width), of at most "
             f"{MOST_IMAGE_VALUES:,} values."
         )
+    if min(shape[:2]) >= 16 and shape[-1] <= 4:
+        raise UsageError(
+            f"image_shape is {shape}, which would mean {shape[0]} channels. Put the channels "
+            f"first: {(shape[-1], *shape[:-1])}. To have them last, pass channels_last=True."
+        )
     return shape

@@ -131,7 +131,7 @@ def _names(argument: str, names: Any) -> list[str]:
     listed = list(names) if ordered else [""]
     if not all(isinstance(name, str) and name and "\0" not in name for name in listed):
         raise UsageError(f"{argument} is {names!r}. Give a list of keys, each a str.")
-    return listed
+    return list(map(str, listed))
 
 
 def _join(path: str) -> str:

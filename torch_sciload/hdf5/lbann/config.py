@@ -31,6 +31,8 @@ class Config:
     """Some prototext files, taken together."""
 
     def __init__(self, paths: Sequence[PathLike]) -> None:
+        if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise UsageError(f"The configs are {paths!r}. Give each path as its own argument.")
         self.name = ", ".join(map(str, paths))
         self.readers: dict[str, Message] = {}
         self.metadata: Message | None = None
@@ -51,8 +53,6 @@ class Config:
                     raise reader.fail("role", f"role {role!r} {problem}. Use each of {ROLES} once.")
                 self.readers[role] = reader
                 self._folders[role] = os.path.dirname(os.path.expanduser(path))
-        if not paths:
-            raise UsageError("from_prototext got no configs. Give the reader and metadata files.")
 
     def samples(
         self,
@@ -149,7 +149,7 @@ def _terms(
             raise entry.fail(
                 "", f"scale {scale} and bias {bias} would erase the data. Give a finite scale."
             )
-    if not pairs or overrides.get(f"{piece}s", keys) in ([], ()):
+    if not pairs or np.shape(overrides.get(f"{piece}s", keys)) == (0,):
         return None
     if piece == "image":
         shape = overrides.get("image_shape", found["image_shape"])

@@ -45,6 +45,8 @@ _UNWRITABLE = re.compile(r"\s|^\.\.\.$", re.A)
 
 def is_sample_list(files: object) -> bool:
     """Whether a dataset's ``files`` argument is the path of a local sample list."""
+    if isinstance(files, list | tuple) and files and is_sample_list(files[0]):
+        raise UsageError(f"{files[0]} is a sample list. Give it alone, and join datasets with +.")
     if not isinstance(files, str | os.PathLike):
         return False
     if not os.path.isfile(path := os.path.expanduser(files)):
