@@ -53,6 +53,7 @@ FORMS = {
     "LZW TIFF": ("tif", pillow_file("TIFF", compression="tiff_lzw"), None),
     "deflate TIFF": ("tif", tiff_file(compression="zlib", predictor=True), None),
     "tiled TIFF": ("tif", tiff_file(compression="zlib", predictor=True, tile=(256, 256)), None),
+    "JPEG in TIFF": ("tif", pillow_file("TIFF", compression="jpeg"), None),
     "JPEG 2000": ("jp2", pillow_file("JPEG2000"), imagecodecs.jpeg2k_decode),
     "BMP": ("bmp", pillow_file("BMP"), None),
     "PNM": ("pnm", pillow_file("PPM"), None),
@@ -182,6 +183,7 @@ PHOTO, TINY, FRAME = (375, 500, 3, 8), (32, 32, 3, 8), (512, 512, 1, 16)
 for form in "JPEG", "PNG", "TIFF", "LZW TIFF", "deflate TIFF", "JPEG 2000", "BMP", "PNM", "WebP":
     decoding(form, 4 if form == "JPEG 2000" else 32, *PHOTO)
 decoding("PNG", 32, *FRAME)
+decoding("JPEG in TIFF", 32, *PHOTO)
 loading("JPEG", 2048, 256, *TINY)
 loading("PNG", 2048, 256, *TINY)
 loading("PNG", 2048, 256, 28, 28, 1, 8)
@@ -194,6 +196,21 @@ for form in "TIFF", "LZW TIFF", "deflate TIFF":
 loading("JPEG", 2, 1, 3000, 4000, 3, 8)
 loading("TIFF", 2, 1, 4096, 4096, 1, 16, wall=True)
 loading("tiled TIFF", 1, 1, 4096, 4096, 1, 16, wall=True)
+
+
+@row("images", "load JPEGs of 30 to 90 pixels a side, ragged batches of 256")
+def ragged(folder):
+    def write(folder):
+        for k, size in enumerate(np.random.default_rng(0).integers(30, 91, (1024, 2)).tolist()):
+            (folder / f"{k:04}.jpg").write_bytes(FORMS["JPEG"][1](scene(k, *size)))
+
+    paths = sorted(once(folder, write).glob("*.jpg"))
+    peers = {
+        name: epoch(Files(paths, decode), 256, collate_fn=list)
+        for name, decode in decoders("JPEG", gray=False).items()
+    }
+    ours = epoch(sl.ImageDataset(paths, threads=1), 256, collate_fn=sl.Collate(ragged=["image"]))
+    return Race(ours, peers, samples=len(paths))
 
 
 @row("images", "load a 16-bit TIFF stack, 200x256x256")

@@ -64,6 +64,7 @@ def lossless(pixels):
         "tiled.tif": tiff(pixels, compression="zlib", tile=(16, 16)),
         "zstd.tif": tiff(pixels, compression="zstd", rowsperstrip=7),
         "packbits.tif": tiff(pixels, compression="packbits"),
+        "lzma.tif": tiff(pixels, compression="lzma"),
         "bigtiff.tif": tiff(pixels, bigtiff=True),
         "a.jp2": imagecodecs.jpeg2k_encode(pixels, reversible=True),
         "a.pnm": pnm(pixels),

@@ -151,7 +151,7 @@ def test_files_of_one_form_are_read_together_and_others_are_noticed(
         dataset.__getitems__([0, 1])
         calls.clear()
         found = [sample["image"] for sample in dataset.__getitems__(range(8))]
-        quick = name not in ("packbits.tif", "bigtiff.tif", "a.jp2", "a.webp", "a.bmp")
+        quick = name not in ("lzma.tif", "bigtiff.tif", "a.jp2", "a.webp", "a.bmp")
         assert not quick or len(calls) <= 2, name
         for images in found, sl.decode_images(files, **options):
             for image, pixels in zip(images, expected, strict=True):
@@ -196,6 +196,7 @@ def test_remote_files_match_local_ones(tmp_path):
     [
         ({"color": "hsv"}, "Choose from"),
         ({"pages": "first"}, "pages is"),
+        ({"max_pixels": None}, "max_pixels is"),
         ({"pages": []}, "pages is"),
         ({"channels": 1.5}, "channels is"),
         ({"dtype": "int64"}, "rescale=False"),

@@ -24,6 +24,7 @@ _GAP = rb"(?:\s|#[^\r\n]*+)++"
 _PBM = re.compile(rb"P([14])" + (_GAP + rb"(\d+)") * 2 + rb"()(?:#[^\r\n]*+)?\s")
 _PGM = re.compile(rb"P([2356])" + (_GAP + rb"(\d+)") * 3 + rb"(?:#[^\r\n]*+)?\s")
 _BIT_FIELDS = (3, 6)
+_GRAYS = np.arange(256, dtype=U8).repeat(3).tobytes()
 
 
 def bmp(encoded: Encoded) -> list[Picture]:
@@ -51,6 +52,8 @@ def bmp(encoded: Encoded) -> list[Picture]:
         if bits > 8:
             return pixels[2::-1]
         palette = np.frombuffer(encoded.at(14 + header, 4 * (colours or 256)), U8).reshape(-1, 4)
+        if palette[:, :3].tobytes() == _GRAYS:
+            return np.broadcast_to(pixels, (3, height, width))
         return expand_palette(pixels[0], palette.T[2::-1], out)
 
     def form() -> Form | None:

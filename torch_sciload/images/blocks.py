@@ -14,7 +14,7 @@ from . import lzw
 from . import tags as tag
 from .encoded import HEAD, HELD, SIZE, fetch, integer, locate
 
-COMPRESSIONS = _NONE, _LZW, _ZSTD, _DEFLATE, _OLD_DEFLATE = 1, 5, 50000, 8, 32946
+COMPRESSIONS = _NONE, _LZW, _PACKBITS, _ZSTD, *_ = 1, 5, 32773, 50000, 8, 32946  # then deflate
 ODD = -2  # a block that is perhaps sound, but for a more tolerant reader
 # A page's numbers: these, and then for `read_alike` the count of blocks and what `describe` finds.
 _HEIGHT, _WIDTH, _ROWS, _COLUMNS, _STEP, _ITEM, _SWAP, _COMPRESSION, _PREDICTOR, _COUNT = range(10)
@@ -101,9 +101,30 @@ def _expand(compression: int, data: Bytes, out: Bytes, table: Ints) -> int:
     if compression == _LZW:
         old = len(data) > 1 and data[0] == 0 and data[1] & 1  # the bit order of before TIFF 6
         return NO_ROOM if old else lzw.decode(data, out, table)
+    if compression == _PACKBITS:
+        return _unpack_runs(data, out)
     if compression == _ZSTD:
         return max(-1, _unzstd(address_of(out), len(out), address_of(data), len(data)))
     return inflate(False, address_of(data), len(data), address_of(out), len(out), table)
+
+
+@kernel
+def _unpack_runs(data: Bytes, out: Bytes) -> int:
+    """PackBits: a count, then that many bytes or one to repeat."""
+    at, done = 0, 0
+    while at + 1 < len(data) and done < len(out):
+        code = integer(data, at, 1, True)
+        size = min(code + 1 if code < 128 else 257 - code, len(out) - done)
+        if code < 128:
+            size = min(size, len(data) - at - 1)
+            copy_bytes(address_of(out) + done, address_of(data) + at + 1, size)
+            at, done = at + 1 + size, done + size
+        elif code > 128:
+            out[done : done + size] = data[at + 1]
+            at, done = at + 2, done + size
+        else:
+            at += 1
+    return done
 
 
 @kernel

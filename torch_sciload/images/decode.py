@@ -74,16 +74,19 @@ def decode_images(
     if not isinstance(column, list) and left.count(left[0]) == len(left):
         return RaggedBatch(_finish(torch.from_numpy(column), left[0], kind, target))
     images = list(map(torch.from_numpy, column))
-    groups: dict[Any, list[int]] = {}
     for k, image in enumerate(images):
         if kind is None and image.dtype != images[0].dtype:
             raise BatchError(
                 f"Image {k} of the batch is {image.dtype}, but image 0 is {images[0].dtype}. Pass "
                 "dtype= to bring them to one range, such as dtype=torch.float32 for 0 to 1."
             )
-        groups.setdefault((image.shape, image.dtype, left[k]) if defer else k, []).append(k)
+    if not defer:
+        return RaggedBatch(images if kind is None else (image.to(kind) for image in images))
+    groups: dict[Any, list[int]] = {}
+    for k, image in enumerate(images):
+        groups.setdefault((image.shape, image.dtype, left[k]), []).append(k)
     for group in groups.values():
-        alike = torch.stack([images[k] for k in group]) if defer else images[group[0]][None]
+        alike = torch.stack([images[k] for k in group])
         for k, image in zip(group, _finish(alike, left[group[0]], kind, target)):
             images[k] = image
     return RaggedBatch(images)
@@ -119,7 +122,8 @@ def _finish(
 
 def _view(file: Any, position: int) -> memoryview:
     try:
-        view = memoryview(file.numpy(force=True) if isinstance(file, Tensor) else file)
+        contents: Any = file.numpy(force=True) if isinstance(file, Tensor) else file
+        view = memoryview(contents)
         if view.itemsize == view.ndim == 1:
             view = view.cast("B") if view.contiguous and len(view) else memoryview(view.tobytes())
             return view.toreadonly()

@@ -2,7 +2,7 @@
 
 import io
 import os
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from ..core.syscalls import CACHE_BYTES, Bytes, Ints, read_at
 
 # To a kernel a file is four numbers: its handle, its size, where its first bytes are, and how many.
 HANDLE, SIZE, HEAD, HELD = range(4)
+
+View = Any  # a read-only memoryview, which compares with bytes and which codecs take
 
 
 class Damaged(Exception):
@@ -30,7 +32,7 @@ class Encoded:
         if end > self.size:
             raise Damaged(f"its data should end at byte {end:,}, but it has {self.size:,} bytes")
 
-    def at(self, offset: int, size: int) -> memoryview:
+    def at(self, offset: int, size: int) -> View:
         """``size`` bytes from ``offset``."""
         if offset >= 0 and offset + size <= len(self.head):
             return self.head[offset : offset + size]
@@ -39,7 +41,7 @@ class Encoded:
             raise Damaged(f"it points to byte {offset:,}")
         return read(self.source, offset, size)
 
-    def whole(self) -> memoryview:
+    def whole(self) -> View:
         """Every byte. They are then kept."""
         if len(self.head) < self.size:
             self.head = self.at(0, self.size)

@@ -5,7 +5,7 @@ import struct
 import imagecodecs
 import numpy as np
 
-from .encoded import Damaged, Encoded
+from .encoded import Damaged, Encoded, View
 from .picture import SPACES, Array, Picture, channels_first, stretched
 
 _CMYK = b"\x01\0\0\0\0\0\x0c"  # a colour box that names this space
@@ -36,9 +36,9 @@ def pictures(encoded: Encoded) -> list[Picture]:
     return [Picture(shape, dtype, space, read, 1, white and max(white, 255))]
 
 
-def _boxes(data: memoryview) -> dict[bytes, memoryview]:
+def _boxes(data: memoryview) -> dict[bytes, View]:
     """The contents of the first box of each type, up to the codestream."""
-    boxes: dict[bytes, memoryview] = {}
+    boxes: dict[bytes, View] = {}
     while len(data) >= 8 and b"jp2c" not in boxes:
         (size, name), start = struct.unpack_from(">I4s", data), 8
         if size == 1:

@@ -1,5 +1,7 @@
 """TIFF's LZW. Every string is a copy of earlier output, so the table holds only where that is."""
 
+from typing import Any
+
 import numpy as np
 
 from ..core.jit import address_of, array_at, byteswap, copy_bytes, kernel, load_word
@@ -55,5 +57,5 @@ def decode(data: Bytes, out: Bytes, table: Ints) -> int:
 
 
 @kernel
-def _code(word: np.uint64, bit: int, width: int) -> np.int64:
+def _code(word: np.uint64, bit: int, width: int) -> Any:
     return np.int64(word << np.uint64(bit & 7) >> np.uint64(64 - width))

@@ -59,7 +59,9 @@ def expand_palette(indices: Array, palette: Array, out: Array | None) -> Array:
     if indices.dtype.kind != "u" or indices.max() >= palette.shape[1]:
         raise Damaged(f"a pixel has colour {indices.max()}, but the palette has {palette.shape[1]}")
     out = scratch((len(palette), *indices.shape)) if out is None else out
-    _look_up(np.require(indices, None, "CW").ravel(), palette.copy(), out.reshape(len(out), -1))
+    _look_up(
+        np.require(indices, None, ["C", "W"]).ravel(), palette.copy(), out.reshape(len(out), -1)
+    )
     return out
 
 

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import struct
 import zlib
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -152,7 +153,7 @@ def _gather(data: Bytes, packed: Bytes, places: Ints) -> int:
 
 
 @kernel
-def _paeth(left: int, up: int, corner: int) -> int:
+def _paeth(left: Any, up: Any, corner: Any) -> int:
     """Whichever of the three is nearest to ``left + up - corner``, with no branch."""
     threshold = 3 * corner - left - up
     low, high = min(left, up), max(left, up)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.syscalls import Ints
-from .encoded import Damaged, Encoded
+from .encoded import Damaged, Encoded, View
 
 _CODES = {1: "B", 2: "B", 3: "H", 4: "I", 6: "b", 7: "B", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
 
@@ -93,7 +93,7 @@ def directories(data: Encoded) -> Iterator[Tags]:
         offset = tags.following
 
 
-def exif_orientation(exif: memoryview) -> int:
+def exif_orientation(exif: View) -> int:
     """The orientation in an EXIF block. As in viewers, a block that cannot be read has none."""
     try:
         return next(directories(Encoded(exif[6:] if exif[:4] == b"Exif" else exif))).orientation()
