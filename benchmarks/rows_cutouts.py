@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import torch_sciload as sl
 
-from .harness import Race, once, row
+from .harness import Contender, Race, epoch, once, row
 
 Cutter = Callable[[tuple[slice, ...]], Any]
 
@@ -57,6 +57,9 @@ class Peer(Dataset):
     def __init__(self, cut: Cutter, boxes: list[tuple[slice, ...]]) -> None:
         self.cut, self.boxes = cut, boxes
 
+    def __len__(self) -> int:
+        return len(self.boxes)
+
     def __getitem__(self, index: int) -> torch.Tensor:
         return self.cut(self.boxes[index])
 
@@ -72,31 +75,37 @@ def declare(
     neighbours: bool = False,
     target: float = 1,
 ) -> None:
-    """A row that reads the first ``batches`` of an epoch over 20,000 random positions."""
+    """A row that reads the first ``batches`` of an epoch over 20,480 random positions.
+
+    With ``neighbours`` a round is the whole epoch, so that no cache of tiles holds it all. Only
+    rustfits keeps tiles; the order makes no difference to the other peers.
+    """
 
     @row("cutouts", name, target=target)
     def race(folder: Path) -> Race:
-        path, count = image(folder, shape, tiles), 20_000
+        path, count = image(folder, shape, tiles), 20_480
         corners = np.random.default_rng(1).integers(0, shape[-1] - size, (count, 2))
         dataset = sl.FitsCutoutDataset(path, size, centers_yx=corners + (size - 1) / 2, threads=1)
         order = [list(range(k * batch_size, (k + 1) * batch_size)) for k in range(batches)]
-        if neighbours:
-            order = list(sl.NeighborBatchSampler(dataset, batch_size))[:batches]
         whole = tuple(slice(0, length) for length in shape[:-2])
         boxes = [(*whole, slice(y, y + size), slice(x, x + size)) for y, x in corners.tolist()]
 
-        def loading(source: Dataset) -> Callable[[], DataLoader]:
-            return lambda: DataLoader(source, batch_sampler=order)
+        def loading(source: Dataset, sampler: Any) -> Contender:
+            return lambda: DataLoader(source, batch_sampler=sampler)
 
         peers = {name: Peer(cut, boxes) for name, cut in cutters(path, bool(tiles)).items()}
-        return Race(loading(dataset), {name: loading(peer) for name, peer in peers.items()})
+        if neighbours:
+            order = list(sl.NeighborBatchSampler(dataset, batch_size))
+            peers = {"rustfits": peers["rustfits"]}
+        return Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
 
 
 declare("64x64 of 4096x4096, plain", batches=32, target=2.5)
 declare("64x64 of 4096x4096, Rice rows", ROWS, target=2.5)
-declare("64x64, Rice rows, neighbour sampler", ROWS, neighbours=True, target=20)
+declare("64x64, Rice rows, neighbour sampler for all", ROWS, neighbours=True)
 declare("64x64, Rice 256x256 tiles", SQUARES)
-declare("64x64, Rice 256x256 tiles, neighbour sampler", SQUARES, neighbours=True)
+declare("64x64, Rice 256x256 tiles, neighbour sampler for all", SQUARES, neighbours=True)
+declare("64x64 of 1024x1024, Rice rows", (1, 1024), shape=(1024, 1024), batch_size=32, batches=16)
 declare("16x16, plain", size=16, batches=32)
 declare("512x512, plain", size=512, batch_size=16, batches=16)
 declare("64x64, plain, batch size 1", batch_size=1, batches=1000)
@@ -105,12 +114,92 @@ declare("64x32x32 of a cube, plain", shape=CUBE, size=32, batch_size=32, batches
 declare("64x32x32 of a cube, Rice rows", (1, 1, 512), shape=CUBE, size=32, batch_size=16)
 
 
+@row("cutouts", "64x64, Rice rows, neighbour sampler against a plain shuffle", target=20)
+def neighbours(folder: Path) -> Race:
+    path = image(folder, MOSAIC, ROWS)
+    corners = np.random.default_rng(1).integers(0, 4096 - 64, (4096, 2))
+    dataset = sl.FitsCutoutDataset(path, 64, centers_yx=corners + 31.5, threads=1)
+    loader = DataLoader(dataset, batch_sampler=sl.NeighborBatchSampler(dataset, 256))
+    boxes = [(slice(y, y + 64), slice(x, x + 64)) for y, x in corners.tolist()]
+    fastest = epoch(Peer(cutters(path, True)["rustfits"], boxes), 256)
+    return Race(lambda: loader, {"rustfits": fastest}, tolerance=None)
+
+
+def write_fields(folder: Path, count: int, side: int) -> None:
+    rng = np.random.default_rng(0)
+    for k in range(count):
+        header = tangent(150 + k / 5, 0, side).to_header()
+        for band in "gri":
+            data = rng.standard_normal((side, side), np.float32)
+            fits.ImageHDU(data, header).writeto(folder / f"{k:04}_{band}.fits", overwrite=True)
+
+
+class Stacked(Dataset):
+    def __init__(self, read: Callable[[int, str], torch.Tensor], length: int) -> None:
+        self.read, self.length = read, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.stack([self.read(index, band) for band in "gri"])
+
+
+@row("cutouts", "3x64x64 from 32 fields, a plain file a band")
+def fields(folder: Path) -> Race:
+    once(folder, lambda home: write_fields(home, 32, 512))
+    corners = np.random.default_rng(0).integers(0, 448, (32, 64, 2))
+    files = sorted(folder.glob("*.fits"))
+    dataset = sl.FitsCutoutDataset(files, 64, bands=[*"gri"], centers_yx=corners + 31.5, threads=1)
+    boxes = [(slice(y, y + 64), slice(x, x + 64)) for y, x in corners.reshape(-1, 2).tolist()]
+    opened = {(int(path.stem[:4]), path.stem[-1]): cutters(path, False) for path in files}
+
+    def peer(name: str) -> Contender:
+        return epoch(Stacked(lambda k, band: opened[k // 64, band][name](boxes[k]), 2048), 256)
+
+    return Race(epoch(dataset, 256), {name: peer(name) for name in ("astropy", "torchfits")})
+
+
+@row("cutouts", "3x64x64 stamps, a file a band")
+def stamps(folder: Path) -> Race:
+    import rustfits
+    import torchfits
+
+    once(folder, lambda home: write_fields(home, 512, 64))
+    readers = {
+        "astropy": lambda path: torch.from_numpy(fits.getdata(path).astype(np.float32)),
+        "rustfits": lambda path: torch.from_numpy(rustfits.FITS(path)[1].read()),
+        "torchfits": lambda path: torchfits.read_tensor(path, 1),
+    }
+
+    def peer(read: Callable[[str], torch.Tensor]) -> Contender:
+        return epoch(Stacked(lambda k, band: read(f"{folder}/{k:04}_{band}.fits"), 512), 256)
+
+    dataset = sl.FitsDataset(folder, bands=[*"gri"], threads=1)
+    return Race(epoch(dataset, 256), {name: peer(read) for name, read in readers.items()})
+
+
+@row("cutouts", "512x512 planes of a cube")
+def planes(folder: Path) -> Race:
+    path = image(folder, CUBE, None)
+    data, boxes = fits.getdata(path), [(slice(k, k + 1),) for k in range(CUBE[0])]
+    peer = Peer(lambda box: torch.from_numpy(data[box][0].astype(np.float32)), boxes)
+    return Race(
+        epoch(sl.FitsDataset(path, planes=True, threads=1), 16), {"astropy": epoch(peer, 16)}
+    )
+
+
+def tangent(ra: float, dec: float, side: int) -> WCS:
+    wcs = WCS(naxis=2)
+    wcs.wcs.ctype, wcs.wcs.crpix = ["RA---TAN", "DEC--TAN"], [(side + 1) / 2] * 2
+    wcs.wcs.crval, wcs.wcs.cdelt = [ra, dec], [-5e-5, 5e-5]
+    return wcs
+
+
 def survey(folder: Path) -> None:
     """Ten by ten overlapping 4096x4096 mosaics. Only headers matter, so the files are sparse."""
     for k in range(100):
-        wcs = WCS(naxis=2)
-        wcs.wcs.ctype, wcs.wcs.crpix = ["RA---TAN", "DEC--TAN"], [2048.5, 2048.5]
-        wcs.wcs.crval, wcs.wcs.cdelt = [150.1 + k % 10 / 5, k // 10 / 5 - 0.9], [-5e-5, 5e-5]
+        wcs = tangent(150.1 + k % 10 / 5, k // 10 / 5 - 0.9, 4096)
         header = fits.PrimaryHDU(np.zeros((1, 1), np.uint8), wcs.to_header()).header
         header.update(NAXIS1=4096, NAXIS2=4096)
         with open(folder / f"{k:02}.fits", "wb") as file:

@@ -58,7 +58,10 @@ def expected(dtype="f4"):
         (lambda n, band: f"{band}/{n}_{band}.fits", BANDS),
         (lambda n, band: f"{n}{band}.fits", {band: f"*{band}.fits" for band in BANDS}),
         (lambda n, band: f"x{band}/{n}.fits", {band: f"x{band}/" for band in BANDS}),
-        (lambda n, band: f"exposure{('griz'.index(band) * 3 + n) * 5 % 12}.fits", BANDS),  # by FILTER
+        (
+            lambda n, band: f"exposure{('griz'.index(band) * 3 + n) * 5 % 12}.fits",
+            BANDS,
+        ),  # by FILTER
         (lambda n, band: f"{band}_{(n + ord(band)) % 3}.fits", BANDS),  # names that mislead
     ],
 )
@@ -73,6 +76,7 @@ def test_lists_of_files_are_not_paired_by_their_order(tmp_path, make):
     write(tmp_path)
     lists = {band: sorted(tmp_path.glob(f"*_{band}.fits"), reverse=band == "r") for band in BANDS}
     np.testing.assert_array_equal(images(make(tmp_path, bands=lists)), expected())
+    np.testing.assert_array_equal(images(make(lists)), expected())
 
 
 def test_hdus_are_matched_by_name_in_each_file(tmp_path, make):

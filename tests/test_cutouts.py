@@ -182,6 +182,20 @@ def test_neighbour_batches_touch_few_tiles(tmp_path, storage):
     assert np.mean([len(np.unique(tiles[batch], axis=0)) for batch in batches]) < 16
 
 
+def test_a_damaged_tile_fails_only_its_own_cutouts_in_every_epoch(tmp_path):
+    data = write(path := tmp_path / "a.fits", (40, 40), "i2", {"tile_shape": (20, 20)})
+    with fits.open(path, disable_image_compression=True) as file:
+        start = file[1].fileinfo()["datLoc"]
+    with open(path, "r+b") as file:
+        file.seek(start + 4)  # where the first tile lies in the heap
+        file.write(b"\x7f\xff\xff\xff")
+    dataset = sl.FitsCutoutDataset(path, 20, stride=20, on_error="skip")
+    for _ in range(3):
+        expected = [data[:20, 20:], data[20:, :20], data[20:, 20:]]
+        np.testing.assert_array_equal(everything(dataset)["image"], expected)
+    assert dataset.skipped == [0]
+
+
 def write_sparse(path, side):
     header = fits.PrimaryHDU(np.zeros((1, 1), np.float32)).header
     header.update(NAXIS1=side, NAXIS2=side)
@@ -207,13 +221,14 @@ def test_memory_does_not_grow_with_the_mosaic(tmp_path):
 class TestChangedFiles:
     @pytest.fixture
     def dataset(self, tmp_path, storage):
-        """Two mosaics of 35 cutouts each, that have been read once."""
+        """Two mosaics of 35 cutouts each, that have been read, and so may be kept decoded."""
         for name in "ab":
             write(tmp_path / f"{name}.fits", storage=STORAGE[storage])
             os.utime(tmp_path / f"{name}.fits", (1, 1))
         self.skipping = sl.FitsCutoutDataset(tmp_path, 10, stride=10, on_error="skip")
         dataset = sl.FitsCutoutDataset(tmp_path, 10, stride=10)
-        everything(dataset), everything(self.skipping)
+        for _ in range(2):
+            everything(dataset), everything(self.skipping)
         return dataset
 
     @pytest.mark.parametrize("how", ["replaced", "rewritten"])

@@ -60,7 +60,6 @@ def test_every_celestial_image_in_the_corpus_matches_cutout2d(corpus):
         first = image.reshape(len(image), -1, 9, 12)[:, 0]
         np.testing.assert_array_equal(first, expected, err_msg=path.name)
         checked.append(path.name)
-    print(len(checked), checked)
     hard = ["j94f05bgq", "dist_lookup", "dss.14", "1904-66_AZP", "gc_2mass", "l1448", "c4d_", "HSC"]
     assert [word for word in hard if word not in str(checked)] == []
 
@@ -99,6 +98,7 @@ def test_every_way_of_writing_a_position_finds_the_same_pixel(tmp_path):
         ({"l": galactic.l.degree, "b": galactic.b.degree}, {"l": "l", "b": "b"}),
         ({"l": galactic.l.degree, "b": galactic.b.degree}, ("l", "b")),
         (Table({"place": place.fk4}), "place"),
+        (place.galactic, None),
     ]
     for catalog, coords in forms:
         dataset = sl.FitsCutoutDataset(tmp_path, 1, catalog=catalog, coords=coords)
@@ -184,3 +184,10 @@ def test_order_does_not_choose_between_files_on_one_grid(tmp_path):
     write(tmp_path / "image.fits")
     with pytest.raises(sl.UsageError, match="chi2.fits.*image.fits.*cover the same sky"):
         sl.FitsCutoutDataset(tmp_path, 4, catalog={"ra": [150], "dec": [2]})
+
+
+def test_a_fits_catalogue_among_the_mosaics_is_not_one_of_them(tmp_path):
+    write(tmp_path / "a.fits")
+    Table({"ra": [150.0], "dec": [2.0]}).write(tmp_path / "objects.fits")
+    dataset = sl.FitsCutoutDataset(tmp_path, 4, catalog=tmp_path / "objects.fits")
+    assert (len(dataset), dataset.files) == (1, [tmp_path / "a.fits"])

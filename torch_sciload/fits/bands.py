@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, UsageError
-from ..core.files import FileList, is_url
+from ..core.files import FileList, Files, find_files, is_url
 from ..core.syscalls import Ints
-from .hdus import FitsFile
+from .hdus import FITS, FitsFile
 from .joins import stem
 from .pixels import Image
 
@@ -122,7 +122,8 @@ class Bands:
         self.members, self._keys = np.array(list(groups.values())), FileList(groups)
         present = self.members >= 0
         kinds, kind_of = np.unique(present, axis=0, return_inverse=True)
-        self.regroup_by_sky((~(kinds @ kinds.T)).any(1)[kind_of])  # those that others may complete
+        partial = np.asarray((~(kinds @ kinds.T)).any(1))  # some other group may complete these
+        self.regroup_by_sky(partial[kind_of])
 
     def regroup_by_sky(self, chosen: NDArray[np.bool_]) -> None:
         """Group the files of some groups again by where they lie, unless that adds groups."""
@@ -186,6 +187,30 @@ class Bands:
         return [[key, *(self.files[index] for index in row if index >= 0)] for key, row in rows]
 
 
+def find_bands(
+    files: Files | Mapping[str, Files],
+    outputs: Mapping[str, Any],
+    bands: BandsLike | None,
+    catalog: Any,
+    storage_options: Mapping[str, Any] | None,
+) -> Bands:
+    """The groups that a dataset's arguments ask for. A search passes over a FITS catalogue."""
+    if isinstance(files, Mapping):
+        if bands is not None:
+            raise UsageError("files is a dict, which names the bands already. Leave bands out.")
+        bands = {name: find_files(own, FITS, storage_options) for name, own in files.items()}
+        paths = [own.location(k) for own in bands.values() for k in range(len(own))]
+        ordered = all(own.ordered for own in bands.values())
+        found = FileList(paths, ordered=ordered, storage_options=storage_options)
+        return Bands(found, outputs, bands)
+    found = find_files(files, FITS, storage_options)
+    if isinstance(catalog, str | os.PathLike) and not found.ordered:
+        name = _normal(catalog)
+        kept = [k for k, path in enumerate(found) if _normal(path) != name]
+        found = found.take(kept) if 0 < len(kept) < len(found) else found
+    return Bands(found, outputs, bands)
+
+
 def has_hdu(file: FitsFile, selector: Any) -> bool:
     """Whether a file has this HDU."""
     try:
@@ -231,10 +256,14 @@ def _without(word: re.Pattern[str], text: str) -> str:
     return re.sub(r"[-_. ]\0|\0[-_. ]|(?<![^/])\0/|\0", "", marked)
 
 
+def _shared_folder(paths: list[str]) -> str:
+    return os.path.commonprefix(paths).rpartition("/")[0] + "/"  # noqa: RUF071 (URLs too)
+
+
 def _by_word(files: FileList, marks: list[str]) -> dict[int, tuple[int, str]]:
     """For each file whose path holds a band: that band, and the path without it."""
     word, paths, found = _word(marks), list(files), {}
-    root = os.path.commonprefix(paths).rpartition("/")[0] + "/"  # noqa: RUF071 (URLs too)
+    root = _shared_folder(paths)
     for index, path in enumerate(paths):
         rest = stem(path[len(root) :])
         bands = {int(str(match.lastgroup)[1:]) for match in word.finditer(rest)}
@@ -253,8 +282,10 @@ def _by_pattern(files: FileList, names: list[str], marks: list[Any]) -> dict[int
     paths, found = list(files), dict[int, tuple[int, str]]()
     for band, (name, mark) in enumerate(zip(names, marks)):
         if isinstance(mark, list | FileList):
-            wanted = {path if is_url(path) else os.path.abspath(path) for path in map(str, mark)}
-            keys = {k: path.rpartition("/")[2] for k, path in enumerate(paths) if path in wanted}
+            wanted = set(map(_normal, mark))
+            keys = {k: path for k, path in enumerate(paths) if _normal(path) in wanted}
+            root = _shared_folder(list(keys.values()))
+            keys = {k: path[len(root) :] for k, path in keys.items()}
         else:
             matches = enumerate(map(_pattern(str(mark)).search, paths))
             keys = {k: "_".join(filter(None, match.groups())) for k, match in matches if match}
@@ -274,9 +305,13 @@ def _by_pattern(files: FileList, names: list[str], marks: list[Any]) -> dict[int
     return dict(sorted(found.items()))
 
 
+def _normal(path: Any) -> str:
+    return str(path) if is_url(str(path)) else os.path.abspath(os.path.expanduser(path))
+
+
 def _pattern(text: str) -> re.Pattern[str]:
     """A file, a folder or a glob, as a pattern for the end of a path that captures what varies."""
-    text = text.removeprefix("./")
+    text = os.path.expanduser(text.removeprefix("./"))
     if stem(text) == text and not re.search(r"[*?]", text):
         text = text.rstrip("/") + "/**"
     wild = {"**": "(.*)", "**/": "(.*/|)", "*": "([^/]*)", "?": "([^/])"}

@@ -133,6 +133,8 @@ class Catalog:
 
 
 def _columns_of(table: Any) -> list[tuple[Any, Any]]:
+    if hasattr(table, "transform_to"):  # a SkyCoord
+        return [("position", table.reshape(-1))]
     if hasattr(table, "column_names"):  # pyarrow
         return list(zip(table.column_names, table.columns))
     if hasattr(table, "reset_index"):  # pandas, where a named index is a column too
@@ -162,7 +164,9 @@ def _values_of(column: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         return values, np.array([value is None for value in column])
     values = np.asarray(getattr(column, "unmasked", column))
     missing = np.broadcast_to(getattr(column, "mask", False), values.shape)
-    return values, missing | np.equal(values, None) if values.dtype == object else missing
+    if values.dtype == object:
+        missing = missing | np.vectorize(lambda value: value is None, [bool])(values)
+    return values, missing
 
 
 def _from_objects(objects: NDArray[Any], missing: NDArray[np.bool_], where: str) -> NDArray[Any]:
@@ -205,7 +209,7 @@ class Columns:
         given = dict(classes) if isinstance(classes, Mapping) else {}
         for output, name in named_columns(columns).items():
             column, where = catalog.column(name), f"{catalog.where}, column {name!r}"
-            values, missing = column.data[rows], column.mask[rows]
+            values, missing = column.data[rows], np.ma.getmaskarray(column)[rows]
             if values.dtype.kind in "fc":
                 values[missing] = np.nan
             elif len(gaps := rows[missing.reshape(len(rows), -1).any(1)]):
@@ -225,8 +229,10 @@ class Columns:
 
     @property
     def main_classes(self) -> list[str] | None:
-        """The classes of ``"label"``, or else of the first text output."""
-        return self.classes.get("label") or next(iter(self.classes.values()), None)
+        """The classes of ``"label"``, or without that output, of the first text output."""
+        if "label" in self.values:
+            return self.classes.get("label")
+        return next(iter(self.classes.values()), None)
 
     def read(self, indices: Ints, batch: Batch) -> None:
         """Add these samples' values to a batch."""

@@ -36,6 +36,8 @@ class Pixels(NamedTuple):
 def positions_of(catalog: Catalog, coords: CoordsLike | None) -> Pixels | SkyCoord:
     """The position of every row. Without ``coords``, plainly named sky columns are looked for."""
     coords = _guess(catalog) if coords is None else coords
+    if not isinstance(coords, Sequence | Mapping):
+        raise UsageError(f"coords names columns. Give positions themselves as catalog. {_FORMS}")
     if isinstance(coords, str):
         if not hasattr(column := catalog.raw(coords), "transform_to"):
             raise UsageError(f"{catalog.where}: {coords!r} is not a SkyCoord column. {_FORMS}")
@@ -93,7 +95,7 @@ def _floats(catalog: Catalog, name: str) -> NDArray[np.float64]:
             f"{catalog.where}, column {name!r}: positions are numbers, but row 0 has "
             f"{column.data[0].tolist()!r}. Check coords."
         )
-    return column.astype(np.float64).filled(np.nan)
+    return np.where(column.mask, np.nan, column.data.astype(np.float64))
 
 
 def _angles(catalog: Catalog, name: str, hours: bool) -> NDArray[np.float64]:

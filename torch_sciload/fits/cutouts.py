@@ -9,13 +9,12 @@ import numpy as np
 from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, logger, output_dtypes
 from ..core.errors import DataError, UsageError
-from ..core.files import Files, find_files
+from ..core.files import Files
 from ..core.syscalls import Ints
-from .bands import Bands, BandsLike, footprint_of
+from .bands import BandsLike, find_bands, footprint_of
 from .catalog import Catalog, ClassesLike, Columns, ColumnsLike, named_columns
-from .hdus import FITS
 from .joins import files_of_rows
-from .places import Floats, Grid, Listed, corners_of, extents, listed_centers, z_order
+from .places import Floats, Grid, Listed, corners_of, extents, listed_centers, mark_beyond, z_order
 from .selectors import outputs_of
 from .stacks import Fill, Group, Layout, Stacks, overlap
 
@@ -33,7 +32,8 @@ class FitsCutoutDataset(SampleDataset):
     before that, and with ``bands``, a band axis before all. Beyond an edge, floats are NaN.
 
     Args:
-        files: The mosaics: a file, a directory, a glob, a text file of paths, or a sequence.
+        files: The mosaics: a file, a directory, a glob, a text file of paths, or a sequence; or a
+            dict of those by band.
         size: Pixels: a number, ``(H, W)``, or to cut a cube along three axes, ``(D, H, W)``.
         hdus: As for `FitsDataset`. Positions and the WCS are those of the first.
         bands: Names such as ``["g", "r", "i"]``, found as HDUs, as words in the paths or as FILTER
@@ -69,7 +69,7 @@ class FitsCutoutDataset(SampleDataset):
 
     def __init__(
         self,
-        files: Files,
+        files: Files | Mapping[str, Files],
         size: int | Sequence[int],
         *,
         hdus: Any = None,
@@ -106,12 +106,12 @@ class FitsCutoutDataset(SampleDataset):
         dtypes = output_dtypes(options.get("dtype"), outputs)
         floats = frozenset(name for name, dtype in dtypes.items() if dtype.is_floating_point)
 
-        self._bands = Bands(find_files(files, FITS, storage_options), images, bands)
+        self._bands = find_bands(files, images, bands, catalog, storage_options)
         self._stacks = Stacks(
             self._bands, channel_axis, band_fill, grid_tolerance, integer_fill, floats
         )
         self.bands, self._skip = self._bands.names, options.get("on_error") == "skip"
-        self._first_files = self._bands.first_files()
+        self._first_files, self._sizes = self._bands.first_files(), np.array(self.size)
         table = None if catalog is None else Catalog(catalog, storage_options)
         self._on_sky = False
         self.rows: Ints | None = None
@@ -137,13 +137,15 @@ class FitsCutoutDataset(SampleDataset):
         """Note each mosaic's shape, tiles and WCS. One that is skipped has shape 0."""
         count, axes = len(self._bands.members), len(self.size)
         self._shapes, self._tiles = np.zeros((count, axes), np.int64), np.ones((count, axes), int)
-        self._wcs, self.skipped_files = np.zeros(count, np.int64), {}
+        self._wcs, self._digests = np.zeros((2, count), np.int64)
+        self.skipped_files = skipped = dict[str, str]()
         for mosaic in range(count):
             try:
                 with Group(self._bands, mosaic) as group:
                     layout = self._stacks.layout(group)
                     shape = self._cut_shape(mosaic, layout)
-                    band, image = next((k, im) for k, im in enumerate(layout.first.images) if im)
+                    image = layout.first.images[band := layout.first_band]
+                    assert image is not None
                     if matcher is not None and (file := group.files[band]):
                         selector = self._bands.first_selectors[band]
                         matcher.add(mosaic, footprint_of(file, selector))
@@ -151,9 +153,10 @@ class FitsCutoutDataset(SampleDataset):
                 if not self._skip:
                     raise
                 logger.warning("Skipping a mosaic: %s", error)
-                self.skipped_files[self._bands.path(mosaic)] = str(error)
+                skipped[self._bands.path(mosaic)] = str(error)
                 continue
             self._shapes[mosaic], self._wcs[mosaic] = shape, layout.wcs
+            self._digests[mosaic] = layout.digest
             self._tiles[mosaic] = (image.tile_shape or (1,) * (axes - 1) + shape[-1:])[-axes:]
 
     def _cut_shape(self, mosaic: int, layout: Layout) -> tuple[int, ...]:
@@ -219,13 +222,16 @@ class FitsCutoutDataset(SampleDataset):
 
     def _read(self, indices: Ints, batch: Batch) -> None:
         mosaics, corners = self._places.at(indices)
-        beyond = ((corners < 0) | (corners + self.size > self._shapes.take(mosaics, 0))).any(1)
+        beyond = np.empty(len(indices), np.bool_)
+        some = mark_beyond(mosaics, corners, self._sizes, self._shapes, beyond)
 
         def read(mosaic: int, positions: Ints) -> None:
             with Group(self._bands, mosaic) as group:
                 layout = self._stacks.layout(group)
-                self._check_unmoved(mosaic, layout)
-                own, edges = corners.take(positions, 0), positions[beyond[positions]].tolist()
+                if layout.digest != self._digests[mosaic]:
+                    self._check_unmoved(mosaic, layout)
+                own = corners.take(positions, 0)
+                edges = positions[beyond[positions]].tolist() if some else []
                 for name, stack in layout.stacks.items():
                     starts, box = own, stack.shape[: -len(self.size)] + self.size
                     if len(box) > len(self.size):

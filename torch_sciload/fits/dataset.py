@@ -8,12 +8,12 @@ import numpy as np
 from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, output_dtypes
 from ..core.errors import DataError, UsageError
-from ..core.files import Files, find_files
+from ..core.files import Files
 from ..core.labels import Labels, LabelsLike
 from ..core.syscalls import Ints
-from .bands import Bands, BandsLike
+from .bands import BandsLike, find_bands
 from .catalog import Catalog, ClassesLike, Columns, ColumnsLike, named_columns
-from .hdus import FITS, FitsFile
+from .hdus import FitsFile
 from .joins import rows_of_files
 from .keywords import Header, keywords_of
 from .objects import ObjectReader
@@ -31,7 +31,8 @@ class FitsDataset(SampleDataset):
     a sample is an object, and an image is ``(bands, H, W)``.
 
     Args:
-        files: A file, a directory, a glob, a text file of paths, or a sequence of those.
+        files: A file, a directory, a glob, a text file of paths, or a sequence of those; or a dict
+            of those by band.
         hdus: An index from 0, an EXTNAME or ``(EXTNAME, EXTVER)``, which gives ``"image"``; a dict
             of them by output name; or a list. None takes the first HDU that holds an image.
         bands: Names such as ``["g", "r", "i"]``, found as HDUs, as words in the paths or as FILTER
@@ -64,7 +65,7 @@ class FitsDataset(SampleDataset):
 
     def __init__(
         self,
-        files: Files,
+        files: Files | Mapping[str, Files],
         hdus: Hdus = None,
         *,
         bands: BandsLike | None = None,
@@ -83,7 +84,9 @@ class FitsDataset(SampleDataset):
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        found, images = find_files(files, FITS, storage_options), outputs_of(hdus)
+        images = outputs_of(hdus)
+        self._bands = find_bands(files, images, bands, catalog, storage_options)
+        found, self.bands = self._bands.files, self._bands.names
         if planes not in (True, False) or plane_axes not in (range(1, 9) if planes else [2]):
             raise UsageError(
                 "Give planes=True, and for planes that are not 2-D, plane_axes=1 to 8."
@@ -94,14 +97,13 @@ class FitsDataset(SampleDataset):
             named, labels = {**named, "label": labels}, None
         if catalog is None and (named or join or classes):
             raise UsageError("A column, join or classes needs a catalogue. Give catalog too.")
-        self._bands = Bands(found, images, bands)
         dtypes = output_dtypes(options.get("dtype"), outputs)
         integers = [
             n for n, kind in dtypes.items() if not (kind.is_floating_point or kind.is_complex)
         ]
         keywords = keywords_of(header, self._bands.first_selectors[0], integers)
         self._reader: FileReader | ObjectReader = FileReader(found, images, keywords, channel_axis)
-        if bands is not None or planes:
+        if self.bands or planes:
             stacks = Stacks(self._bands, channel_axis, band_fill, grid_tolerance)
             self._reader = ObjectReader(stacks, keywords, plane_axes if planes else None)
 
@@ -122,15 +124,17 @@ class FitsDataset(SampleDataset):
         if labels is not None:
             self._by_sample = planes and isinstance(labels, Sized) and len(labels) == len(groups)
             owners = self._bands.first_files()[groups if self._by_sample else self._groups]
-            paths = found.take(owners) if bands or planes else found
+            paths = found.take(owners) if self.bands or planes else found
             paths.ordered |= len(found) == 1
             self._labels = Labels(labels, paths)
-        self._groups, self.bands = groups, self._bands.names
+        self._groups = groups
         self.rows = None if catalog is None else rows[groups]
         self._columns = None if self.rows is None else Columns(table, named, self.rows, classes)
         self.column_classes = self._columns.classes if self._columns else {}
-        self.classes = self._labels and self._labels.classes
-        self.classes = self.classes or (self._columns and self._columns.main_classes)
+        if self._labels is not None:
+            self.classes = self._labels.classes
+        elif self._columns is not None:
+            self.classes = self._columns.main_classes
         if drop_unmatched and isinstance(self._reader, FileReader):
             found = found.take(groups)
         super().__init__(found, outputs, len(groups), **options)

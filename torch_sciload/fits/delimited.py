@@ -53,7 +53,7 @@ def _find_header(text: bytes, where: str) -> tuple[str, int, list[str]]:
     """The separator, the line that the header ends on, and the names in it."""
     best: tuple[tuple[bool, float], str, int, list[tuple[int, list[str]]]] | None = None
     for separator in _SEPARATORS:
-        rows = []
+        rows: list[tuple[int, list[str]]] = []
         with contextlib.suppress(csv.Error):  # with the wrong separator, a quote may never close
             rows += itertools.islice(_rows(text, separator), 5 * _SNIFFED_LINES)
         data = [row for _, row in rows if not row[0].startswith("#")][:_SNIFFED_LINES]

@@ -170,7 +170,7 @@ def files_of_rows(catalog: Catalog, column: str, aliases: Aliases) -> Ints:
     texts, mosaics = catalog.text(column), {}
     distinct = list(dict.fromkeys(texts))
     for text, path in zip(distinct, _paths_in(distinct)):
-        if len(found := sorted(index.get(path) or index.get(stem(path), [-1]))) > 1:
+        if len(found := sorted(index.get(path) or index.get(stem(path), {-1}))) > 1:
             raise DataError(
                 f"{catalog.where}, column {column!r}: {text!r} could be {aliases[found[0]][0]} or "
                 f"{aliases[found[1]][0]}. Put more of each path in the column."

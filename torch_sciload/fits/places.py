@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import UsageError
+from ..core.jit import kernel
 from ..core.syscalls import Ints
 
 Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
 
 
 class Listed:
@@ -54,6 +56,18 @@ class Grid:
 def corners_of(centers: Floats, size: tuple[int, ...]) -> Floats:
     """The first pixel of the cutout about each centre."""
     return np.ceil(centers - np.divide(size, 2))
+
+
+@kernel
+def mark_beyond(mosaics: Ints, corners: Ints, size: Ints, shapes: Ints, beyond: Bools) -> bool:
+    """Note whether each cutout reaches beyond its mosaic. Returns whether any does."""
+    some = False
+    for k in range(len(mosaics)):
+        beyond[k] = False
+        for axis in range(len(size)):
+            if not 0 <= corners[k, axis] <= shapes[mosaics[k], axis] - size[axis]:
+                beyond[k] = some = True
+    return some
 
 
 def extents(name: str, value: Any, axes: int = 2) -> tuple[int, ...]:

@@ -1,9 +1,8 @@
 """Reading boxes of a group's images into a batch, with its bands as channels."""
 
-import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from ..core.syscalls import Ints
 from .bands import Bands, footprint_of, has_hdu
 from .grids import wcs_checksum
 from .hdus import FitsFile, Hdu
+from .kept import Kept
 from .pixels import Image
 
 Fill = float | Mapping[str, float]
@@ -43,6 +43,7 @@ class Layout(NamedTuple):
     stamps: list[Stamp]
     stacks: dict[str, Stack]
     wcs: int  # a checksum of the first output's WCS cards
+    digest: int  # a hash of that and the shapes
 
     @property
     def first(self) -> Stack:
@@ -55,18 +56,33 @@ class Layout(NamedTuple):
         return next(band for band, image in enumerate(self.first.images) if image)
 
 
-class Group(contextlib.ExitStack):
+class Group:
     """The open files of a group, for a ``with`` block: one for each band, or None."""
 
     def __init__(self, bands: Bands, number: int) -> None:
-        super().__init__()
         members = bands.members[number].tolist()
+        self._open: list[FitsFile] = []
+        self.files: list[FitsFile | None] = []
+        self.number = number
         try:
-            files = {i: self.enter_context(FitsFile(bands.files, i)) for i in set(members) - {-1}}
-        except BaseException:
-            self.close()
+            for index in members:
+                if index >= 0 and not (bands.in_hdus and self._open):
+                    self._open.append(FitsFile(bands.files, index))
+                self.files.append(self._open[-1] if index >= 0 else None)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
             raise
-        self.number, self.files = number, [files.get(index) for index in members]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            if self._open:
+                self._open.pop().__exit__(*error)
+        finally:
+            if self._open:
+                self.__exit__(*error)
 
 
 class Stacks:
@@ -93,7 +109,7 @@ class Stacks:
                 raise UsageError(f"{option} names {unknown}. Choose from {list(bands.selectors)}.")
         self.bands, self._channel_axis, self._floats = bands, channel_axis, floats
         self._band_fill, self._integer_fill = band_fill, integer_fill
-        self._tolerance = grid_tolerance
+        self._tolerance, self._kept = grid_tolerance, Kept()
         self._layouts: dict[int, Layout] = {}
         self._agreed: set[int] = set()  # hashes of the checksums of WCSs that were found to agree
         if bands.names is not None and not bands.in_hdus:
@@ -126,7 +142,8 @@ class Stacks:
             self._check_grids(group, next(iter(hdus.values())), checksums)
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            layout = self._layouts[group.number] = Layout(stamps, stacks, checksums[0])
+            digest = hash((checksums[0], *(stack.shape for stack in stacks.values())))
+            layout = self._layouts[group.number] = Layout(stamps, stacks, checksums[0], digest)
         return layout
 
     def _hdus(self, group: Group, name: str) -> list[Hdu | None]:
@@ -210,12 +227,11 @@ class Stacks:
         ``edges`` are those of ``positions`` whose boxes reach beyond the image.
         """
         shape, dtype = self.sample_shape(shape), stack.dtype
-        block = batch.block(name, shape, dtype)
-        if block is None:  # these samples are unlike the batch's first
+        if (block := batch.block(name, shape, dtype)) is None:  # unlike the batch's first sample
             slots: Any = {p: batch.slot(name, p, shape, dtype) for p in positions.tolist()}
             addresses = np.fromiter(map(address, slots.values()), np.int64)
         else:
-            slots, addresses = block, positions * block.strides[0] + address(block)
+            slots, addresses = block, batch.addresses(name, positions, shape, dtype)
         edge_fill = np.nan
         if edges and dtype.kind != "f":
             edge_fill = _exactly("integer_fill", self._integer_fill, name, dtype)
@@ -228,7 +244,7 @@ class Stacks:
                     slots[position][band] = fill
             elif image.dtype == dtype:
                 targets = addresses + band * math.prod(box) * dtype.itemsize if band else addresses
-                image.read(file.source, Boxes(starts, box, targets), batch.threads)
+                self._kept.read(image, file.source, Boxes(starts, box, targets), batch.threads)
             else:
                 values = _read_apart(file.source, image, starts, box, batch.threads)
                 for position, start, value in zip(positions.tolist(), starts.tolist(), values):
