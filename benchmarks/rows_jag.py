@@ -66,7 +66,7 @@ class ByH5py(Dataset[Any]):
         return sample
 
 
-def bundles(folder: Path, count: int = 4, each: int = 128, shape: Any = SHAPE) -> list[Path]:
+def bundles(folder: Path, count: int = 8, each: int = 128, shape: Any = SHAPE) -> list[Path]:
     shared = folder.parent / f"bundles_{count}_{each}_{shape[1]}"
     once(shared, lambda path: write_bundles(path, count, each, image_shape=shape))
     return sorted(shared.glob("*.hdf5"))
@@ -178,16 +178,17 @@ def cold(folder: Path) -> Race:
     def evict() -> None:
         for path in paths:
             with open(path, "rb") as file:
+                os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    paths = bundles(folder)[:2]
+    paths = bundles(folder, 2)  # files of its own, so that no other row finds them evicted
     ours = sl.JagDataset(paths, **STANDARD)
     return Race(epoch(ours, 64), {"h5py": epoch(ByH5py(paths), 64)}, before=evict)
 
 
 @row("jag", "two workers each", wall=True)
 def workers(folder: Path) -> Race:
-    paths, options = bundles(folder), {"num_workers": 2}
+    paths, options = bundles(folder)[:4], {"num_workers": 2}
     ours, peer = sl.JagDataset(paths, **STANDARD), ByH5py(paths)
     return Race(epoch(ours, 64, **options), {"h5py": epoch(peer, 64, **options)})
 

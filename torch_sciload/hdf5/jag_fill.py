@@ -207,22 +207,24 @@ def _arrange(
 
     There is a scale for each channel or, with ``channels_last``, for each value of the scratch.
     """
-    for row in range(sources.shape[0]):
-        for view in range(sources.shape[1]):
-            out = array_at(targets[row, view], size, np.float32)
-            for done in range(0, size, len(scratch)):
-                start, count = sources[row, view] + 4 * done, min(len(scratch), size - done)
-                if len(handles):
-                    if not read_at(handles[row], address_of(scratch), 4 * count, start):
-                        return int(row * sources.shape[1] + view)
-                    start = address_of(scratch)
-                piece = array_at(start, count, np.float32)
-                if channels_last:
-                    rest = out[done:]
-                    for i in range(count):
-                        rest[i] = piece[i] * scale[i] + bias[i]
-                else:
-                    _split(piece, out[done // len(scale) :], size // len(scale), scale, bias)
+    views = sources.shape[1]
+    for k in range(sources.size):
+        out = array_at(targets[k // views, k % views], size, np.float32)
+        room = address_of(scratch)
+        if size == len(scratch) and k + 1 < sources.size:
+            # Reading into the next image's place brings that into the cache for its own turn.
+            room = targets[(k + 1) // views, (k + 1) % views]
+        for done in range(0, size, len(scratch)):
+            start, count = sources[k // views, k % views] + 4 * done, min(len(scratch), size - done)
+            if len(handles) and not read_at(handles[k // views], room, 4 * count, start):
+                return k
+            piece = array_at(room if len(handles) else start, count, np.float32)
+            if channels_last:
+                rest = out[done:]
+                for i in range(count):
+                    rest[i] = piece[i] * scale[i] + bias[i]
+            else:
+                _split(piece, out[done // len(scale) :], size // len(scale), scale, bias)
     return -1
 
 

@@ -57,7 +57,7 @@ class Choice:
         return [_join(self.prefix + key) for key in self.keys]
 
     def resolve(self, sample: Mapping[str, Any], where: str) -> list[Key]:
-        """The chosen keys, as ``sample`` (an HDF5 group, or nested dicts of arrays) holds them."""
+        """The chosen keys, as ``sample`` (an HDF5 group, or a dict of arrays) holds them."""
         found = self._all(sample, where) if self.keys is None else self._listed(sample, where)
         keys = []
         for name, path, node in found:
@@ -138,10 +138,8 @@ def _join(path: str) -> str:
     return "/".join(filter(None, path.split("/")))
 
 
-def _node(node: Any, path: str) -> Any:
-    for name in filter(None, path.split("/")):
-        node = node.get(name) if isinstance(node, Mapping) else None
-    return node
+def _node(sample: Mapping[str, Any], path: str) -> Any:
+    return sample.get(_join(path)) if path.strip("/") else sample
 
 
 def _leaves(path: str, node: Any, where: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -57,8 +57,7 @@ def is_sample_list(files: object) -> bool:
     except (OSError, EOFError, zlib.error):
         return path.endswith(".gz")  # reading it will say what is wrong
     # A list in UTF-16, or under a title, is told so rather than taken for a list of paths.
-    text = re.sub("[\0\udcfe\udcff]", "", start)
-    return "\udc89HDF" not in text and bool(_START.search(text))
+    return "\udc89HDF" not in start and bool(_START.search(re.sub("[\0\udcfe\udcff]", "", start)))
 
 
 def _open(path: str) -> io.TextIOWrapper:
