@@ -121,6 +121,12 @@ def test_generated_layouts_agree_with_h5py(tmp_path, direct):
         seed += 1
 
 
+def test_generated_layouts_give_the_same_through_h5py(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "_is_direct", lambda *_: False)
+    for seed in range(25):
+        check_generated_layout(tmp_path, seed)
+
+
 def read_all(path, field, **options):
     """Every sample, read as one batch and again one at a time."""
     dataset = sl.Hdf5Dataset(path, {"x": field}, **options)
@@ -244,6 +250,7 @@ def test_each_chunk_is_decoded_once_a_batch(path, monkeypatch):
     with h5py.File(path, "w") as file:
         file.create_dataset("tall", data=values, chunks=(4, 1, 100), compression="gzip")
         file.create_dataset("flat", data=values, chunks=(1, 2, 100), compression="gzip")
+        file["a/own"] = file["b/own"] = 1
     decode, counts = filters.decode_chunks, []
     monkeypatch.setattr(filters, "decode_chunks", lambda *a: counts.append(len(a[1])) or decode(*a))
     for fields, chunks in [
@@ -254,6 +261,10 @@ def test_each_chunk_is_decoded_once_a_batch(path, monkeypatch):
         counts.clear()
         sl.Hdf5Dataset(path, fields).__getitems__([7, 0, 1, 7, 5])
         assert sum(counts) == chunks
+    counts.clear()
+    probe.chunks.forget()
+    sl.Hdf5Dataset(path, ["own", "/flat"], samples="groups").__getitems__([0, 1])
+    assert sum(counts) == 8
 
 
 def test_layouts_that_only_h5py_reads(path):
@@ -304,6 +315,20 @@ def test_data_in_another_file_are_never_stale_or_made_up(path, name, samples):
     path.with_name("other.h5").unlink()
     with pytest.raises(sl.DataError, match=f"data.h5.*'{name}'.*Restore"):
         dataset[0]
+
+
+def test_types_that_need_conversion(path):
+    twelve_bits = h5py.h5t.STD_I16BE.copy()
+    twelve_bits.set_precision(12)
+    cases = {"narrow": (twelve_bits, "i2", -5), "bits": (h5py.h5t.STD_B8LE, "u1", 5)}
+    if hasattr(h5py.h5t, "COMPLEX_IEEE_F32LE"):
+        cases["complex"] = h5py.h5t.COMPLEX_IEEE_F32LE, "c8", 1 + 2j
+    with h5py.File(path, "w", libver="latest") as file:
+        for name, (stored, dtype, value) in cases.items():
+            h5py.h5d.create(file.id, name.encode(), stored, h5py.h5s.create_simple((2, 300)))
+            file[name][...] = np.full((2, 300), value, dtype)
+    for name, (_, dtype, value) in cases.items():
+        assert_rows(path, name, np.full((2, 300), value, dtype))
 
 
 def test_plugin_filters(path):

@@ -22,7 +22,7 @@ from .fields import MOST_BYTES, Kind, Plan
 from .files import is_versioned
 
 KEPT_BYTES = 64 << 20
-_DECODE_COST = 8  # how many times slower than copying
+DECODE_COST = 8  # how many times slower than copying
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
 
 
@@ -123,8 +123,9 @@ class Chunked:
         def read(some: slice) -> None:
             self._decode(numbers[some], boxes.addresses[some], size)
 
-        cost = len(numbers) * size * (_DECODE_COST if self.plan.kind.filters else 1)
-        threads.run(read, threads.split(len(numbers), cost, 4 * thread_count - 3), thread_count)
+        cost = len(numbers) * size * (DECODE_COST if self.plan.kind.filters else 1)
+        pieces = 4 * thread_count if thread_count > 1 else 1  # chunks differ in cost
+        threads.run(read, threads.split(len(numbers), cost, pieces), thread_count)
         return True
 
     def _read_unfiltered(self, boxes: Boxes, thread_count: int) -> bool:

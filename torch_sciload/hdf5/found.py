@@ -3,7 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..core.jit import kernel
 from ..core.source import Source, address
 from ..core.syscalls import Ints, read_runs
 from . import fallback, heaps
-from .chunks import Chunked
+from .chunks import DECODE_COST, Chunked
 from .fields import Field, Plan, swap_width
 from .files import decode, open_hdf5
 from .groups import Groups
@@ -73,7 +74,7 @@ class Found:
     def offsets(self, fields: range) -> Ints:
         """``(n, fields)``: where these "plain" fields start, to be read whole from `handles`."""
         offsets = self._words.take(self._layout.starts[fields.start : fields.stop], 1)
-        if self._remote():
+        if self._groups.files.remote:
             kinds = self.kinds[fields.start : fields.stop]
             sizes = [math.prod(kind.shape) * kind.itemsize for kind in kinds]
             self._prefetch(offsets, np.broadcast_to(sizes, offsets.shape))
@@ -160,9 +161,6 @@ class Found:
         starts[:, len(lead) :] = plan.starts
         if lead:
             starts[:, 0] = self._places
-        path = self._fields[field].path
-        reused = sum(other.path == path for other in self._fields) > 1
-        reused |= kind.stacked and kind.chunks[:1] > (1,)
 
         def read(span: tuple[Source, bytes, slice]) -> None:
             source, record, rows = span
@@ -172,22 +170,27 @@ class Found:
             if kind.storage == "plain":
                 options: dict[str, Any] = {"width": plan.width, "thread_count": self.threads}
                 return read_plain(source, offset, shape, kind.itemsize, boxes, **options)
-            table, key = self._layout.extra(record, field).view(np.int64), None
-            if reused:
-                key = "" if lead else self._groups.name(self.indices[rows.start]), path, plan.width
+            table = self._layout.extra(record, field).view(np.int64)
+            key = self._chunk_key(field, plan, int(self.indices[rows.start]))
             Chunked(source, plan, shape, table, key).read(boxes, self.threads)
 
-        spans = list(self._spans())
-        busy = len(addresses) * plan.nbytes * 8 > threads.PIECE_BYTES
-        threads.run(
-            read, spans, threads.WAITING_THREADS if self._remote() else self.threads if busy else 1
-        )
+        busy = len(addresses) * plan.nbytes * DECODE_COST > threads.PIECE_BYTES
+        at_once = threads.WAITING_THREADS if self._groups.files.remote else self.threads * busy
+        threads.run(read, list(self._spans()), at_once or 1)
 
-    def _remote(self) -> bool:
-        return self._groups.files.remote
+    def _chunk_key(self, field: int, plan: Plan, index: int) -> Hashable:
+        """What tells a field's chunks from others in its file; None if each is wanted once only."""
+        path = self._fields[field].path
+        if plan.kind.stacked:
+            shared = plan.kind.chunks[0] > 1
+        else:
+            shared = path.startswith("/") and len(self._groups) > len(self._groups.files)
+        if not shared and sum(other.path == path for other in self._fields) == 1:
+            return None
+        return posixpath.join("/", self._groups.name(index), path), plan.width
 
     def _read_runs(self, offsets: Ints, sizes: Ints, addresses: Ints, width: int) -> None:
-        if self._remote():
+        if self._groups.files.remote:
             self._prefetch(offsets, sizes)
 
         def read(rows: slice) -> None:
@@ -229,8 +232,7 @@ class Found:
             batch.put(name, position, decode(value.tobytes()) if is_text else value)
 
     def _read_with_h5py(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
-        spans = self._spans()
-        for source, some in itertools.groupby(spans, operator.itemgetter(0)):
+        for source, some in itertools.groupby(self._spans(), operator.itemgetter(0)):
             with open_hdf5(source) as h5:
                 for _, record, rows in some:
                     fallback.check_sources(source, self._layout.extra(record, field).tobytes())

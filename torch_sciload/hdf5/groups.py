@@ -10,6 +10,7 @@ import numpy as np
 from h5py import h5a, h5g, h5o
 from tqdm.auto import tqdm
 
+from ..core import threads
 from ..core.errors import DataError
 from ..core.files import FileList
 from ..core.syscalls import Ints
@@ -77,17 +78,25 @@ class Groups:
         files: FileList, look: Callable[[int], T], skip: bool
     ) -> tuple[list[T | None], dict[str, str]]:
         """``look(file)`` for every file, and why any was skipped. One at least must be good."""
-        found: list[T | None] = []
-        skipped: dict[str, str] = {}
-        for file in tqdm(range(len(files)), "Listing samples", unit="file", delay=2):
+        found: list[T | None] = [None] * len(files)
+        errors: dict[int, str] = {}
+
+        def attempt(file: int) -> None:
             try:
-                found.append(look(file))
+                found[file] = look(file)
             except DataError as error:
-                if not skip or len(skipped) == len(files) - 1:
+                if not skip:
                     raise
-                found.append(None)
-                skipped[files[file]] = str(error)
-                logger.warning("Skipping a file: %s", error)
+                errors[file] = str(error)
+            bar.update()
+
+        with tqdm(desc="Listing samples", total=len(files), unit="file", delay=2) as bar:
+            threads.run(attempt, range(len(files)), threads.WAITING_THREADS if files.remote else 1)
+        if errors and len(errors) == len(files):
+            raise DataError(errors[0])
+        skipped = {files[file]: errors[file] for file in sorted(errors)}
+        for cause in skipped.values():
+            logger.warning("Skipping a file: %s", cause)
         return found, skipped
 
     def __len__(self) -> int:
