@@ -78,7 +78,9 @@ class Collate:
         if not len(samples):
             raise BatchError("Cannot make a batch of no samples.")
         seen: list[Any] = []
-        if isinstance(samples, Samples) and (columns := samples.columns()) is not None:
+        if type(samples) is Samples and (columns := samples.columns()) is not None:
+            if not self._named and all(type(column) is Tensor for column in columns.values()):
+                return Parcel(columns) if get_worker_info() else dict(columns)
             batch = self._mapping(columns, (), samples.origin, seen)
         else:
             items = list(samples)

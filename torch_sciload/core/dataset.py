@@ -106,7 +106,9 @@ class SampleDataset(BatchedDataset):
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        indices = checked_indices([operator.index(index)], self._length)
+        index = operator.index(index)
+        known = 0 <= index < self._length
+        indices = np.array([index]) if known else checked_indices([index], self._length)
         return self._transformed(self._load(indices, skip=False)[0][0])
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
@@ -123,7 +125,7 @@ class SampleDataset(BatchedDataset):
             return sample
         token = IN_SAMPLE_TRANSFORM.set(True)
         try:
-            return mark(self.transform(sample), sample.origin)
+            return mark(self.transform(sample), sample.place)
         finally:
             IN_SAMPLE_TRANSFORM.reset(token)
 
@@ -133,7 +135,7 @@ class SampleDataset(BatchedDataset):
         for position, index in enumerate(indices):
             try:
                 known = 0 <= index < self._length
-                samples.append(mark(self[index], self.origin(index) if known else ""))
+                samples.append(mark(self[index], (self.origin, index) if known else (str, "")))
             except DataError as error:
                 if self._skipped is None:
                     raise

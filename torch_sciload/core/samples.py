@@ -1,7 +1,7 @@
 """What datasets return. Collation knows these types, so a stock DataLoader gets its checks."""
 
 from collections import UserList
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,16 +12,25 @@ from torch.utils._pytree import register_pytree_node
 IN_SAMPLE_TRANSFORM = ContextVar("in_sample_transform", default=False)
 
 
-class Sample(dict[str, Any]):
-    """A dict of outputs. ``origin`` says where it was read, for error messages."""
+class _Traced:
+    """``origin`` says where a sample was read, for error messages. It is worked out if needed."""
 
-    origin = ""
+    place: tuple[Callable[[Any], str], Any] = str, ""
+
+    @property
+    def origin(self) -> str:
+        return self.place[0](self.place[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"place": (str, self.origin)}
 
 
-class SampleTuple(tuple[Any, ...]):
+class Sample(_Traced, dict[str, Any]):
+    """A dict of outputs."""
+
+
+class SampleTuple(_Traced, tuple[Any, ...]):
     """A tuple that a transform or a subclass made of a sample."""
-
-    origin = ""
 
 
 # torchvision's v2 transforms leave alone a container that is not registered.
@@ -31,14 +40,14 @@ register_pytree_node(
 register_pytree_node(SampleTuple, lambda it: (list(it), None), lambda it, _: SampleTuple(it))
 
 
-def mark(value: Any, origin: str) -> Any:
+def mark(value: Any, place: tuple[Callable[[Any], str], Any]) -> Any:
     """Make what user code returned for a sample into one of our types again, if it can be."""
     if type(value) is tuple:
         value = SampleTuple(value)
-    elif isinstance(value, Mapping) and not isinstance(value, Sample):
+    elif type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, Sample)):
         value = Sample(value)
-    if isinstance(value, Sample | SampleTuple):
-        value.origin = value.origin or origin
+    if isinstance(value, _Traced):
+        vars(value).setdefault("place", place)
     return value
 
 
@@ -47,33 +56,35 @@ class Samples(UserList[Any]):
 
     def __init__(self, columns: dict[str, Any], size: int, origin: Callable[[int], str]) -> None:
         self._columns, self._size, self.origin = columns, size, origin
-        self._made: dict[int, tuple[Sample, list[Any]]] = {}
+        self._made: dict[int, tuple[Sample, Sequence[Any]]] = {}
         self._list: list[Any] | None = None
 
     def _sample(self, position: int) -> Sample:
         if position not in self._made:
-            values = [column[position] for column in self._columns.values()]
-            sample = Sample(zip(self._columns, values))
-            sample.origin = self.origin(position)
-            self._made[position] = sample, values
+            self._make(position, [column[position] for column in self._columns.values()])
         return self._made[position][0]
+
+    def _make(self, position: int, values: Sequence[Any]) -> Sample:
+        sample = Sample(zip(self._columns, values))
+        sample.place = self.origin, position
+        return self._made.setdefault(position, (sample, values))[0]
 
     def columns(self) -> dict[str, Any] | None:
         """The finished batch, or None once the list or one of its samples has been edited."""
         if self._list is not None and not _same(self._list, map(self._sample, range(self._size))):
             return None
         for position, (sample, values) in self._made.items():
-            if list(sample) != list(self._columns) or not _same(values, sample.values()):
+            if list(sample) != list(self._columns):
                 return None
-            for value, column in zip(values, self._columns.values()):
-                if isinstance(column, Tensor) and not _is_row(value, column, position):
+            for value, made, column in zip(sample.values(), values, self._columns.values()):
+                if value is not made or (type(column) is Tensor and _moved(made, column, position)):
                     return None
         return self._columns
 
     @property
     def data(self) -> list[Any]:
         if self._list is None:
-            self._list = [self._sample(position) for position in range(self._size)]
+            self._list = list(map(self._make, range(self._size), zip(*self._columns.values())))
         return self._list
 
     @data.setter
@@ -82,6 +93,9 @@ class Samples(UserList[Any]):
 
     def __len__(self) -> int:
         return self._size if self._list is None else len(self._list)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data)
 
     def __getitem__(self, index: Any) -> Any:
         if self._list is None and not isinstance(index, slice):
@@ -111,8 +125,8 @@ def _same(items: list[Any], others: Iterable[Any]) -> bool:
     return list(map(id, items)) == list(map(id, others))
 
 
-def _is_row(value: Tensor, column: Tensor, position: int) -> bool:
-    """Whether a view still shows its row: ``t_()``, ``unsqueeze_()`` or ``.data =`` ends that."""
+def _moved(value: Tensor, column: Tensor, position: int) -> bool:
+    """Whether a view has stopped showing its row, by ``t_()``, ``unsqueeze_()`` or ``.data =``."""
+    same_layout = (column.shape[0], *value.shape) == column.shape and value.dtype is column.dtype
     start = column.data_ptr() + position * value.nbytes
-    same_layout = value.shape == column.shape[1:] and value.dtype == column.dtype
-    return same_layout and value.is_contiguous() and value.data_ptr() == start
+    return not (same_layout and value.is_contiguous() and value.data_ptr() == start)
