@@ -31,7 +31,8 @@ PROGRAM = """
         try:
             eval(call)[0]
         except Exception as error:
-            results[name] = isinstance(error, sl.SciloadError), repr(error), time.process_time() - start
+            seconds = time.process_time() - start
+            results[name] = isinstance(error, sl.SciloadError), repr(error), seconds
     print(json.dumps(results))
 """
 FITS, IMAGE = "sl.FitsDataset(path, threads=1)", "sl.ImageDataset(path, threads=1)"

@@ -98,7 +98,8 @@ def card(dataset: Any) -> str:
     notes = "".join(f"<div>{escape(note)}</div>" for note in _notes(dataset) + problems)
     return _printable(
         '<div style="border:1px solid #8886;border-radius:6px;padding:10px;font-size:13px">'
-        f"<b>{escape(_heading(dataset))}</b><table>{table}</table>{notes}"
+        f"<b>{escape(_heading(dataset))}</b>"
+        f'<table style="font-size:inherit">{table}</table>{notes}'
         '<div style="display:flex;flex-wrap:wrap;gap:8px;margin-top:8px">'
         f"{''.join(map(_thumbnail, pieces))}</div></div>"
     )

@@ -50,13 +50,19 @@ def demo(data: str | None = None) -> None:
         if report.errors:
             print(f"Leaving out the {plural(len(report.errors), 'unreadable file')}.")
 
-        largest = max(math.prod(group.outputs["image"][0]) for group in report.groups)  # type: ignore[arg-type]
-        size = max(1, min(_PATCHES, _BATCH_VALUES // max(largest, 1)))
+        shapes = (group.outputs["image"][0] for group in report.groups)
+        largest = max(math.prod(filter(None, shape)) for shape in shapes)
+        size = max(1, min(256, _BATCH_VALUES // largest))
         rate = throughput(DataLoader(report.good, size, shuffle=True), seconds=1)
         print(f"\nLoader throughput: {rate}")
 
-        dataset.transform = _Patches(-(-_PATCHES // min(size, len(report.readable))))
-        _train(DataLoader(report.readable, size, shuffle=True))
+        size, threads = min(size, _PATCHES, len(report.readable)), torch.get_num_threads()
+        dataset.transform = _Patches(-(-_PATCHES // size))
+        torch.set_num_threads(1)  # on a busy machine, more would only wait for each other
+        try:
+            _train(DataLoader(report.readable, size, shuffle=True))
+        finally:
+            torch.set_num_threads(threads)
 
 
 def _affordable(files: FileList) -> FileList:

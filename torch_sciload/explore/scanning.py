@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from ..core import tensors
-from ..core.dataset import SampleDataset, checked_indices
+from ..core.concat import checked_indices
+from ..core.dataset import SampleDataset
 from ..core.errors import DataError
 from ..core.syscalls import Ints
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..batching.ragged import RaggedBatch
-from ..core.dataset import check_choice, checked_indices
+from ..core.concat import checked_indices
+from ..core.dataset import check_choice
 from ..core.errors import SciloadError, UsageError
 from ..core.samples import Sample, Samples, SampleTuple
 from .pictures import Channels, Panel, Stretch, caption, look_of, panels
