@@ -47,7 +47,9 @@ def cutouts(folder, tile):
     loader = DataLoader(sl.FitsCutoutDataset(url, 64, centers_yx=centers), BATCH)
     one_request = 384 << 10 if tile else 1 << 20  # holds all the rows or tiles of a cutout
     tuned = astropy(block_size=one_request, cache_type="readahead")
-    return Race(lambda: loader, {"astropy": astropy(), "astropy, tuned blocks": tuned})
+    peers = {"astropy": astropy(), "astropy, tuned blocks": tuned}
+    # Each round gets a new version of the file, so that we gain nothing from tiles that were kept.
+    return Race(lambda: loader, peers, before=(folder / "mosaic.fits").touch)
 
 
 for name, tile in ("plain", None), ("Rice rows", (1, 4096)), ("Rice squares", (64, 64)):

@@ -1,9 +1,10 @@
 """What each of two ranks does under torchrun, for test_distributed.py to judge."""
 
-import functools
+import gc
 import itertools
 import os
 import pickle
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -56,17 +57,13 @@ def refusal(action):
     return "nothing was raised"
 
 
-def erased(erase, sample):
-    return sample | {"erased": erase(sample["image"][None])[1][0]}
-
-
 def plain():
     dataset, seen = rows(), {"ids": [], "erased": [], "threads": default_threads()}
     sampler = DistributedSampler(dataset)
     for workers, seed in itertools.product([0, 1], [None, 0]):
         torch.manual_seed(0)
         erase = sl.transforms.RandomErase(["image"], p=1, mask_key="erased", seed=seed)
-        dataset.transform = functools.partial(erased, erase) if workers else None
+        dataset.transform = erase if workers else None
         loader = DataLoader(dataset, 4, sampler=sampler, collate_fn=COLLATE, num_workers=workers)
         sampler.set_epoch(len(seen["ids"]))
         batches = list(sl.DeviceLoader(loader, "cpu", transform=None if workers else erase))
@@ -149,5 +146,8 @@ if __name__ == "__main__":
     results = {}
     for job in [plain, sampler, *(it for it in (lightning, accelerate) if find_spec(it.__name__))]:
         results[job.__name__] = job()
+    results["plain"]["left"] = [thread.name for thread in threading.enumerate()]
     Path(f"rank{rank}.pickle").write_bytes(pickle.dumps(results))
+    gc.collect()  # DDP models hold the group, whose threads abort a process that exits under them
+    dist.barrier()
     dist.destroy_process_group()

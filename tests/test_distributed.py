@@ -136,6 +136,10 @@ def test_the_examples_train_one_model(results, engine):
     assert np.isfinite(first).all()
 
 
+def test_no_engine_leaves_a_reading_thread_running(results):
+    assert "sciload-prefetch" not in flat(results("plain", "left"))
+
+
 def test_the_stateful_example_runs(folder, monkeypatch):
     pytest.importorskip("torchdata")
     monkeypatch.chdir(folder)

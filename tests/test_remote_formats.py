@@ -1,5 +1,6 @@
 """FITS, HDF5 and images over HTTP and S3, against astropy, h5py and the arrays that were saved."""
 
+import gc
 import os
 import traceback
 import types
@@ -218,6 +219,20 @@ def test_an_outage_at_any_step_names_its_cause(server, name, good):
             whole(sl.FitsCutoutDataset(url, 32, centers_yx=CENTERS))
         else:
             whole(sl.JagDataset(url) if "jag" in name else sl.Hdf5Dataset(url, {"row": "chunked"}))
+
+
+def test_no_collection_can_wait_for_h5pys_lock_while_h5py_waits_for_a_reply(server, monkeypatch):
+    collecting, get = [], stores.RemoteObject.get
+
+    def watched(*arguments):
+        if any(frame.name == "readinto" for frame in traceback.extract_stack()):
+            collecting.append(gc.isenabled())
+        return get(*arguments)
+
+    monkeypatch.setattr(stores.RemoteObject, "get", watched)
+    same(whole(sl.Hdf5Dataset(f"{server.url}/rows.h5", {"row": "chunked"}))["row"], ROWS)
+    assert set(collecting) == {False}
+    assert gc.isenabled()
 
 
 def test_a_missing_object_can_be_skipped(server):

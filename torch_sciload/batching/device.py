@@ -143,10 +143,13 @@ class _Progress:
     """Where the loop has got to, which is behind where the loader has."""
 
     def __init__(self, loader: Any) -> None:
+        self.keeper: Any = None
         sampler = getattr(loader, "batch_sampler", None)
-        self.keeper = sampler if isinstance(sampler, NeighborBatchSampler) else None
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+        inner = getattr(loader, "base_dataloader", loader)  # Accelerate's all claim to have state
+        if hasattr(inner, "state_dict") and hasattr(inner, "load_state_dict"):
             self.keeper = loader
+        elif inner is loader and isinstance(sampler, NeighborBatchSampler):
+            self.keeper = sampler
         self.state: Any = None  # None when nothing has been read ahead
         self.readers: weakref.WeakSet[_Reader] = weakref.WeakSet()
 
@@ -163,12 +166,10 @@ class _Progress:
 
     def state_dict(self) -> Any:
         """A state that resumes after the last batch that was yielded."""
-        assert self.keeper is not None
         return self.keeper.state_dict() if self.state is None else copy.deepcopy(self.state)
 
     def load_state_dict(self, state: Any) -> None:
         """Make the next pass resume from ``state``."""
-        assert self.keeper is not None
         self.settle(everyone=True)
         self.keeper.load_state_dict(state)
         self.state = None
