@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import torch_sciload as sl
-from torch_sciload.transforms import mixing
-from torch_sciload.transforms.color import ConvertColor, convert_color
+from torch_sciload.transforms import ConvertColor, convert_color, mixing
 
 CHANNELS = {"gray": 1, "gray_alpha": 2, "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "cmyk": 4}
 TARGETS = ["rgb", "bgr", "gray", "ycbcr"]

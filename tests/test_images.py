@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import torch_sciload as sl
 from torch_sciload.images.decoder import Decoder
-from torch_sciload.transforms.color import convert_color
+from torch_sciload.transforms import convert_color
 
 RGB = noise((19, 21, 3))
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageOps
 
 import torch_sciload as sl
-from torch_sciload.transforms.color import convert_color
+from torch_sciload.transforms import convert_color
 
 
 @pytest.fixture(scope="module")

@@ -46,6 +46,13 @@ def test_threads_share_one_large_image(tmp_path, options):
         np.testing.assert_array_equal(dataset[0]["image"][0], pixels, strict=True)
 
 
+@pytest.mark.parametrize("options", [{"color": "bgr"}, {"color": "gray", "dtype": "float32"}])
+def test_threads_share_the_conversion_of_one_large_image(options):
+    data = tiff(noise((901, 1003, 3), np.uint16))
+    alone, shared = (decode(data, threads=threads, **options) for threads in (1, 3))
+    np.testing.assert_array_equal(shared, alone, strict=True)
+
+
 def test_libtiffs_lzw_is_read_through_full_tables_and_long_runs():
     for pixels in noise((300, 400)), noise((300, 400)) // 128, np.zeros((900, 900), np.uint8):
         data = pillow(pixels, "TIFF", compression="tiff_lzw", strip_size=1 << 20)

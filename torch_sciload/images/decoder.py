@@ -198,4 +198,4 @@ def _fill(picture: Picture, steps: Steps, out: Array, threads: int) -> None:
                 f"its header gives {picture.shape} of {picture.dtype}, but its pixels are "
                 f"{pixels.shape} of {pixels.dtype}"
             )
-        steps.apply(pixels[None], out[None])
+        steps.apply(pixels[None], out[None], threads)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..core import tensors
+from ..core import threads as pool
 from ..transforms import mixing
 from .picture import Array, Unsupported, scratch
 from .planes import copy_planes, upright
@@ -38,31 +39,39 @@ class Steps(NamedTuple):
         """The height and width that a ``(C, H, W)`` picture comes to."""
         return shape[:0:-1] if self.orientation > 4 else shape[1:]
 
-    def apply(self, pixels: Array, out: Array) -> None:
+    def apply(self, pixels: Array, out: Array, threads: int = 1) -> None:
         """From ``(N, C, H, W)`` with any strides, into a contiguous array."""
-        picks = self.picks
+        picks, table = self.picks, self.table
         if self.orientation > 1:  # planes are quicker to turn than pixels
-            pixels, picks = upright(_planes(pixels, picks), self.orientation), _every(len(picks))
-        if self.mix is None:
-            return copy_planes(pixels, picks, out)
-        planes = _planes(pixels, picks)
-        if self.table is None:
-            torch.from_numpy(out).copy_(mixing.apply(torch.from_numpy(planes), self.mix))
+            flat = scratch((len(out), len(picks), *pixels.shape[2:]), pixels.dtype)
+            copy_planes(pixels, picks, flat, slice(0, pixels.shape[2]))
+            pixels, picks = upright(flat, self.orientation), _every(len(picks))
+        (height, width), planes = out.shape[2:], out
+        if self.mix is not None:
+            ready = pixels.flags.carray and picks == _every(pixels.shape[1])
+            planes = (
+                pixels if ready else scratch((len(out), len(picks), height, width), pixels.dtype)
+            )
+
+        def convert(rows: slice) -> None:
+            if planes is not pixels:
+                copy_planes(pixels, picks, planes, rows)
+            if table is not None:
+                given, room = (
+                    array.reshape(len(out), -1, height * width) for array in (planes, out)
+                )
+                mixing.mix_planes(given, room, table, rows.start * width, rows.stop * width)
+
+        if threads == 1:
+            convert(slice(0, height))
         else:
-            flat = planes.reshape(len(out), len(picks), -1)
-            mixing.mix_planes(flat, out.reshape(*out.shape[:2], -1), self.table)
+            pool.run(convert, pool.split(height, out.nbytes, threads), threads)
+        if self.mix is not None and table is None:
+            torch.from_numpy(out).copy_(mixing.apply(torch.from_numpy(planes), self.mix))
 
 
 def _every(count: int) -> tuple[int, ...]:
     return tuple(range(count))
-
-
-def _planes(pixels: Array, picks: tuple[int, ...]) -> Array:
-    if pixels.flags.carray and picks == _every(pixels.shape[1]):
-        return pixels
-    planes = scratch((len(pixels), len(picks), *pixels.shape[2:]), pixels.dtype)
-    copy_planes(pixels, picks, planes)
-    return planes
 
 
 @functools.lru_cache(256)

@@ -93,7 +93,7 @@ def _run(planes: Tensor, mix: mixing.Mix) -> Tensor:
         return mixing.apply(planes, mix)
     out = tensors.empty((len(planes), len(table), *planes.shape[2:]), mix.dtype)
     values, room = (array(t).reshape(*t.shape[:2], -1) for t in (planes, out))
-    launch(lambda a, b: mixing.mix_planes(values[a:b], room[a:b], table), len(out), out.nbytes)
+    launch(lambda a, b: mixing.mix_planes(values, room, table, a, b), room.shape[2], out.nbytes)
     return out
 
 

@@ -208,12 +208,15 @@ def kernel_table(stored: torch.dtype, mix: Mix) -> NDArray[np.float64] | None:
 
 
 @kernel
-def mix_planes(source: NDArray[Any], out: NDArray[Any], table: NDArray[np.float64]) -> None:
-    """`apply`, from ``(N, C, pixels)`` into ``(N, len(table), pixels)``."""
+def mix_planes(
+    source: NDArray[Any], out: NDArray[Any], table: NDArray[np.float64], first: int, last: int
+) -> None:
+    """`apply` to a range of pixels, from ``(N, C, pixels)`` into ``(N, len(table), pixels)``."""
     for n in range(len(source)):
         for k in range(len(table)):
-            row, to = table[k], out[n, k]
-            a, b, c = source[n, int(row[0])], source[n, int(row[1])], source[n, int(row[2])]
+            row, to = table[k], out[n, k, first:last]
+            a, b = source[n, int(row[0]), first:last], source[n, int(row[1]), first:last]
+            c = source[n, int(row[2]), first:last]
             x, y, z, bias, divisor = row[3], row[4], row[5], row[6], row[7]
             if max(x, y, z) * 3 * (1 << 8 * source.itemsize) + bias >= 1 << 24 or y < 0:
                 for i in range(len(to)):
