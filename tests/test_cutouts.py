@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -15,6 +16,7 @@ from astropy.nddata.utils import extract_array
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
+from torch_sciload.core import mapped
 
 STORAGE = {
     "plain": None,
@@ -298,3 +300,32 @@ def test_a_mosaic_rewritten_during_reads_never_gives_a_mix(tmp_path, kind):
         finally:
             writer.kill()
     assert set(seen) == {1, 2}
+
+
+def test_a_mosaic_truncated_in_the_middle_of_a_copy_is_an_error(tmp_path, monkeypatch):
+    copy, path = mapped._copy, tmp_path / "a.fits"
+
+    def truncate_and_copy(*arguments):
+        os.truncate(path, 3000)
+        copy(*arguments)
+
+    for threads in 1, 2:
+        write(path, (1024, 1024))
+        dataset = sl.FitsCutoutDataset(path, 64, stride=64, threads=threads)
+        with monkeypatch.context() as patch, pytest.raises(sl.DataError, match="a.fits.*changed"):
+            patch.setattr(mapped, "_copy", truncate_and_copy)
+            everything(dataset)
+        data = write(path, (1024, 1024), seed=1)
+        np.testing.assert_array_equal(dataset[-1]["image"], data[-64:, -64:])
+
+
+def test_other_bus_errors_still_end_the_process(tmp_path):
+    write(tmp_path / "a.fits")
+    program = f"""
+import os, numpy as np, torch_sciload as sl
+sl.FitsCutoutDataset(path := {str(tmp_path / "a.fits")!r}, 16, stride=16)[0]
+pixels = np.memmap(path, mode="r")
+os.truncate(path, 0)
+pixels.sum()
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGBUS

@@ -4,6 +4,7 @@ The array is plain (`read_plain`), or a grid of separately compressed blocks (`r
 FITS tiles and HDF5 chunks are.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -72,7 +73,7 @@ def read_plain(
     # Large runs are cut up, so that even one box keeps every thread busy.
     longest = 1 << 62 if thread_count == 1 or source.handle < 0 else threads.PIECE_BYTES
     runs_a_box *= -(-run_bytes // longest)
-    sizes = np.array([shape, boxes.shape], np.int64).reshape(2, -1)
+    sizes = _sizes(tuple(shape), boxes.shape)
 
     def read(runs: Ints) -> None:
         if runs_a_box == 1 or not mapped.read_runs(source, runs, run_bytes, width, flip):
@@ -82,14 +83,22 @@ def read_plain(
 
     step = max(1, _MOST_RUNS // runs_a_box)
     for first in range(0, count, step):
-        some = boxes.part(slice(first, first + step))
+        some = boxes if count <= step else boxes.part(slice(first, first + step))
         runs = buffers.empty((3, len(some.starts) * runs_a_box), np.int64, scratch=True)
         found = _list_runs(
             some.starts, some.addresses, sizes, itemsize, growth, offset, run_axis, longest, runs
         )
-        sharing = thread_count if source.handle >= 0 else 1
-        pieces = threads.split(found, len(some.starts) * box_bytes, sharing)
-        threads.run(read, [runs[:, piece] for piece in pieces], thread_count)
+        nbytes = len(some.starts) * box_bytes
+        if thread_count == 1 or source.handle < 0 or nbytes < threads.PIECE_BYTES:
+            read(runs[:, :found])
+        else:
+            pieces = threads.split(found, nbytes, thread_count)
+            threads.run(read, [runs[:, piece] for piece in pieces], thread_count)
+
+
+@functools.lru_cache(256)
+def _sizes(shape: tuple[int, ...], box: tuple[int, ...]) -> Ints:
+    return np.array([shape, box], np.int64).reshape(2, -1)
 
 
 @kernel

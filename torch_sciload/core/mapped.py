@@ -1,81 +1,107 @@
 """Reading many short runs of a local file, where a system call for each would be most of the cost.
 
-The file is mapped, but we never touch the mapping: if the file shrank, that would kill the process.
-The kernel gathers the runs from it into a small scratch file, and reports a lost page as an error.
+The file is mapped. Touching a page that it has since lost raises SIGBUS, which would kill the
+process. So while we copy, and only then, a handler stands by to put zeros in the mapping's place.
 """
 
+import ctypes
+import mmap
 import os
+import signal
 import threading
 
 import numpy as np
 
-from .jit import address_of, copy_bytes, kernel, prefetch
-from .shared import Mapping, SharedMemory
-from .source import Source, Stamp, address
-from .syscalls import Ints, pwritev, swap_in_place
+from .jit import array_at, byteswap, copy_bytes, kernel, prefetch
+from .shared import Mapping
+from .source import Source, Stamp
+from .syscalls import Ints, swap_in_place
 
-_LONGEST_RUN = 2048
+_LONGEST_RUN = 4096  # off a cold disk, a mapping reads a page at a time
 _FEWEST_RUNS = 8
-_SCRATCH_BYTES = 1 << 16
-_MOST_VECTORS = 256
-_MOST_MAPPINGS = 256
+_MOST_FILES = 512
+_LARGEST_FILE = 1 << 28  # the pages that we touch count as our memory, so larger files are read
+_AHEAD = 4096  # bytes to prefetch
+_SIGBUS, _ZEROS = int(signal.SIGBUS), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED
 
-_mappings: dict[tuple[str, Stamp], Mapping] = {}
-_local = threading.local()
+_libc = ctypes.PyDLL(None)  # its calls keep the GIL
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+
+_files: dict[tuple[str, Stamp], Mapping] = {}
+_copying: dict[int, tuple[tuple[str, Stamp], Mapping] | None] = {}  # by thread; None once faulted
+_lock = threading.Lock()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _on_bus_error(_: int) -> None:
+    """Runs on the thread that faulted, which then tries again. Ours hold no lock, nor the GIL."""
+    if (copy := _copying.get(threading.get_ident())) is not None:
+        (key, mapping), _copying[threading.get_ident()] = copy, None
+        _files.pop(key, None)
+        if _libc.mmap(mapping.address, key[1][0], mmap.PROT_READ, _ZEROS, -1, 0) != -1:
+            return
+    _libc.sigaction(_SIGBUS, _theirs, None)  # the fault is not ours to mend
+
+
+# A struct sigaction starts with its handler; zeros after that ask for no mask and no flags.
+_ours = (ctypes.c_void_p * 32)(ctypes.cast(_on_bus_error, ctypes.c_void_p))
+_theirs = (ctypes.c_void_p * 32)()
+
+
+def _after_fork() -> None:
+    if _copying:
+        _libc.sigaction(_SIGBUS, _theirs, None)
+    _copying.clear()
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
 
 
 def read_runs(source: Source, runs: Ints, longest: int, width: int, flip: int) -> bool:
     """Like `Source.read_runs`, given its three arrays as rows. False if it must do the reading."""
     if source.handle < 0 or longest > _LONGEST_RUN or runs.shape[1] < _FEWEST_RUNS:
         return False
-    key = source.name, source.stamp
-    if (mapping := _mappings.get(key)) is None:
+    key, thread = (source.name, source.stamp), threading.get_ident()
+    if (mapping := _files.get(key)) is None:
+        if source.size > _LARGEST_FILE:
+            return False
         try:
             mapping = Mapping(source.handle, source.size, writable=False)
-        except OSError:  # not every file system can map, nor every address space hold it
+        except OSError:  # not every file system can map
             return False
-        if len(_mappings) >= _MOST_MAPPINGS:
-            _mappings.clear()
-        _mappings[key] = mapping
-    if getattr(_local, "owner", None) != os.getpid():
-        _local.owner, _local.scratch = os.getpid(), SharedMemory(_SCRATCH_BYTES)
-        _local.address = address(_local.scratch.bytes)
-        _local.vectors = np.empty((_MOST_VECTORS, 2), np.int64)
-    return _gather(
-        mapping.address, runs[0], runs[1], runs[2], width, flip,
-        _local.scratch.fd, _local.address, _local.vectors,
-    )  # fmt: skip
+        if len(_files) >= _MOST_FILES:
+            _files.clear()
+        _files[key] = mapping
+    try:
+        with _lock:
+            if not _copying:
+                _libc.sigaction(_SIGBUS, _ours, _theirs)
+            _copying[thread] = key, mapping
+        ahead = min(_AHEAD // longest, 32)
+        _copy(mapping.address, runs[0], runs[1], runs[2], ahead, width, flip)
+    finally:
+        with _lock:
+            if _copying.pop(thread, 0) != 0 and not _copying:
+                _libc.sigaction(_SIGBUS, _theirs, None)
+    return _files.get(key) is mapping  # which a fault on any thread ends
 
 
 @kernel
-def _gather(
-    base: int,
-    offsets: Ints,
-    sizes: Ints,
-    addresses: Ints,
-    width: int,
-    flip: int,
-    fd: int,
-    scratch: int,
-    vectors: Ints,
-) -> bool:
-    first = 0
-    while first < len(offsets):
-        count = total = 0
-        while count < min(len(vectors), len(offsets) - first):
-            at, size = base + offsets[first + count], sizes[first + count]
-            if total + size > _SCRATCH_BYTES:
-                break
-            vectors[count, 0], vectors[count, 1] = at, size
-            for line in range(at & -64, at + size, 64):
+def _copy(
+    base: int, offsets: Ints, sizes: Ints, addresses: Ints, ahead: int, width: int, flip: int
+) -> None:
+    for k in range(-ahead, len(offsets)):
+        if k + ahead < len(offsets):
+            at = base + offsets[k + ahead]
+            for line in range(at & -64, at + sizes[k + ahead], 64):
                 prefetch(line)
-            count, total = count + 1, total + size
-        if pwritev(fd, address_of(vectors), count, 0) != total:
-            return False
-        swap_in_place(scratch, total, width, flip)
-        at = scratch
-        for k in range(first, first + count):
-            copy_bytes(addresses[k], at, sizes[k])
-            at += sizes[k]
-        first += count
-    return True
+        if k >= 0 and width == 4:  # the usual width, in one pass
+            stored = array_at(base + offsets[k], sizes[k] >> 2, np.uint32)
+            words = array_at(addresses[k], sizes[k] >> 2, np.uint32)
+            for i in range(len(words)):
+                words[i] = byteswap(stored[i]) ^ np.uint32(flip)
+        elif k >= 0:
+            copy_bytes(addresses[k], base + offsets[k], sizes[k])
+            swap_in_place(addresses[k], sizes[k], width, flip)

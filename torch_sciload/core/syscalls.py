@@ -49,7 +49,6 @@ _python_read = external("python_read", _call_reader, _long(_long, _long, _long, 
 malloc = external("malloc", libc.malloc, _long(_long))
 free = external("free", libc.free, types.void(_long))
 close = external("close", libc.close, _int(_int))
-pwritev = external("pwritev", libc.pwritev, _long(_int, _long, _int, _long))
 # Before 2.33, glibc had fstat only as an inline function, which Python wraps.
 _fstat = external(
     "fstat", getattr(libc, "fstat", None) or ctypes.pythonapi._Py_fstat_noraise, _int(_int, _long)

@@ -12,6 +12,7 @@ from ..core.jit import address_of, array_at, call, char, copy_bytes, kernel, on_
 from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
+from .grids import WCS_KEYWORD, wcs_checksum
 from .layout import HCOMPRESS, LAYOUT, MOST_IMAGE_BYTES, describe_image, describe_tiles
 from .scaling import scale_in_place
 from .scan import HDU, Record
@@ -127,6 +128,9 @@ def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int
 
 @subkernel
 def _read_keyword(cards: Bytes, request: Record) -> None:
+    if request.word == values.word(WCS_KEYWORD):
+        array_at(request.address, 1, np.int64)[0], request.state = wcs_checksum(cards), DONE
+        return
     place = values.look_up(cards, request.word, request.long_name)
     kind, whole, real = values.number(cards, place)
     if kind == values.INTEGER and request.what == INTEGER:

@@ -1,5 +1,6 @@
 """Which catalogue row belongs to which file, by the file's name or an id."""
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -15,6 +16,7 @@ from .catalog import Catalog
 Aliases = Sequence[Sequence[str]]  # for each sample or mosaic, the paths that it goes by
 
 _SUFFIXES = re.compile(r"(\.(fits?|fts|fz|gz|bz2|z|zip|xz))+$", re.I)
+_DOTS = re.compile(r"^(\.\.?/)+")
 _KEY_NAMES = re.compile(r"file|path|name|id$|^id|object|image|stamp|source", re.I)
 
 
@@ -34,7 +36,7 @@ def _paths_in(texts: list[str]) -> list[str]:
     paths = [text.replace("\\", "/") for text in texts]
     shared = os.path.commonprefix([path for path in paths if path])  # noqa: RUF071 (cut below)
     root = re.match(r"([A-Z]:)?/(.*/)?(?=[^/]+/)", shared)
-    return [re.sub(r"^(\.\.?/)+", "", path[root.end() if root else 0 :]) for path in paths]
+    return [_DOTS.sub("", path[root.end() if root else 0 :]) for path in paths]
 
 
 def rows_of_files(
@@ -53,11 +55,11 @@ def rows_of_files(
     if column is not None:
         return _Key(catalog, column).join(aliases, identify)
     joins: dict[str, Ints] = {}
-    failure = None
+    failure, key = None, functools.cache(lambda name: _Key(catalog, name))
     for loose in False, True:
         for name in filter(_KEY_NAMES.search, catalog.names):
             try:
-                if ((rows := _Key(catalog, name).join(aliases, None, loose)) >= 0).any():
+                if ((rows := key(name).join(aliases, None, loose)) >= 0).any():
                     joins[name] = rows
             except (DataError, UsageError) as error:
                 failure = failure or error
@@ -80,6 +82,10 @@ class _Key:
         self._where, self._texts = f"{catalog.where}, column {column!r}", catalog.text(column)
         self._rows: dict[str | int, list[int]] = defaultdict(list)
         for row, text in enumerate(_paths_in(self._texts)):
+            if text.isdecimal() and len(text) <= 30:  # the usual id, quickly
+                self._rows[text].append(row)
+                self._rows[int(text)].append(row)
+                continue
             whole = re.fullmatch(r"([-+]?\d{1,30})(\.0*)?", text)
             if re.fullmatch(r"\d\.\d+[eE]\+\d+|\d{16,}\.0*", text):
                 raise DataError(

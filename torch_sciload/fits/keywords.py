@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.errors import DataError, UsageError
+from .grids import WCS_KEYWORD, wcs_checksum
 from .hdus import FitsFile
 from .selectors import Selector, checked
 
@@ -23,6 +24,8 @@ class Keyword(NamedTuple):
     def read(self, file: FitsFile) -> Any:
         """The output for one file."""
         hdu = file.hdu(self.selector)
+        if self.keyword == WCS_KEYWORD:
+            return np.int64(wcs_checksum(hdu.cards))
         if self.keyword not in hdu and self.in_primary and self.keyword in file.hdu(0):
             hdu = file.hdu(0)
         return as_output(hdu.get(self.keyword), self, hdu.where)

@@ -11,11 +11,10 @@ from ..core.batch import Batch
 from ..core.dataset import logger
 from ..core.errors import DataError
 from ..core.syscalls import Ints
-from .grids import wcs_checksums
+from .grids import WCS_KEYWORD
 from .keywords import Keyword
 from .layout import MOST_IMAGE_BYTES
 from .samples import FileReader
-from .selectors import encoded
 from .stacks import Group, Layout, Stacks
 
 _SMALL_BYTES = 1 << 19  # up to this, an extra copy costs less than Python does for a file
@@ -33,14 +32,17 @@ class ObjectReader:
         self._stacks, self._keywords, self._axes = stacks, keywords, plane_axes
         self._bands = bands = stacks.bands
         self.counts = np.ones(len(bands.members), np.int64)  # of each group's samples
-        self._small = plane_axes is None  # as the last sample was
+        self._bulk = plane_axes is None and not bands.files.remote
+        self._small = self._bulk  # as the last sample was
         self._readers: list[FileReader] = []  # for each file of a group
         every = range(bands.members.shape[1])
         for own in [every] if bands.in_hdus else [[band] for band in every]:
             images = {f"{n}\0{k}": hdus[k] for n, hdus in bands.selectors.items() for k in own}
-            self._readers.append(
-                FileReader(bands.files, images, {} if own[0] else self._in(0), False)
-            )
+            grids = {
+                f"\0{k}": Keyword(bands.first_selectors[k], WCS_KEYWORD, False, True) for k in own
+            }
+            cards = grids if own[0] else {**grids, **self._in(0)}
+            self._readers.append(FileReader(bands.files, images, cards, False))
 
     def _in(self, band: int) -> dict[str, Keyword]:
         """The keywords, as they are looked up in one band."""
@@ -111,7 +113,7 @@ class ObjectReader:
                 )
             box = (1,) * outer + shape
             self._stacks.read(group, name, stack, starts, box, shape, positions, [], batch)
-        self._small = nbytes <= _SMALL_BYTES and self._axes is None
+        self._small = nbytes <= _SMALL_BYTES and self._bulk
         band = layout.first_band
         file = group.files[band]
         assert file is not None
@@ -119,39 +121,34 @@ class ObjectReader:
             batch.assign(name, positions, [keyword.read(file)] * len(positions))
 
     def _read_in_bulk(self, groups: Ints, batch: Batch) -> NDArray[np.bool_] | bool:
-        """Read the ordinary groups a band at a time. Returns which were read."""
-        files, members = self._bands.files, self._bands.members.take(groups, 0).T
-        checksums = np.empty(members.shape, np.int64)
-        for indices, selector, out in zip(members, self._bands.first_selectors, checksums):
-            wcs_checksums(files.names, files.starts[indices], encoded(selector), out)
-        good = np.minimum(members, checksums).min(0) >= 0
-        for k in np.flatnonzero(good & (checksums != checksums[0]).any(0)).tolist():
-            good[k] = self._stacks.known_to_agree(checksums[:, k].tolist())
-        if not len(chosen := np.flatnonzero(good)):
-            return False
+        """Read the groups that lack no file, a band at a time. Returns which need no more."""
+        members = self._bands.members.take(groups, 0).T
+        chosen = np.flatnonzero(done := members.min(0) >= 0)
         parts = [Batch(len(chosen), batch.threads, skip=True) for _ in self._readers]
-        for reader, indices, part in zip(self._readers, members, parts):
+        for reader, indices, part in zip(self._readers, members, parts if len(chosen) else []):
             reader.read(indices[chosen], part)
-        outputs: dict[str, Any] = {
-            name: [
-                parts[band % len(parts)].column(f"{name}\0{band}") for band in range(len(members))
-            ]
-            for name in self._bands.selectors
-        }
-        if any(part.errors for part in parts) or not all(map(_alike, outputs.values())):
+        if not len(chosen) or any(part.errors for part in parts):
             return False
-        for name, columns in outputs.items():
-            shape, dtype = (len(columns), *columns[0].shape[1:]), columns[0].dtype
-            if (block := batch.block(name, shape, dtype)) is None:
+
+        def bands_of(name: str) -> list[Any]:
+            return [parts[k % len(parts)].column(f"{name}\0{k}") for k in range(len(members))]
+
+        checksums, nbytes = np.array(bands_of("")).T, 0
+        for k in np.flatnonzero((checksums != checksums[:, :1]).any(1)).tolist():
+            done[chosen[k]] = self._stacks.known_to_agree(checksums[k].tolist())
+        for name in self._bands.selectors:
+            if not _alike(columns := bands_of(name)):
+                return False
+            block = batch.block(name, (len(columns), *columns[0].shape[1:]), columns[0].dtype)
+            if block is None:
                 return False
             for band, column in enumerate(columns):
                 block[chosen, band] = column
+            nbytes += block[0].nbytes
         for name in self._keywords:
             batch.assign(name, chosen, parts[0].column(name))
-        self._small = (
-            sum(column[0].nbytes for own in outputs.values() for column in own) <= _SMALL_BYTES
-        )
-        return good
+        self._small = nbytes <= _SMALL_BYTES
+        return done
 
 
 def _alike(columns: list[Any]) -> bool:
