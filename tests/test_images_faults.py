@@ -84,6 +84,7 @@ def seeds():
     return [
         *lossless(RGB).values(),
         *lossless(deep).values(),
+        *lossless(noise((90, 140, 3))).values(),  # too long to be read in one piece
         *(pillow(RGB, kind, exif=exif) for kind in ("JPEG", "PNG", "WEBP", "TIFF")),
         *(pillow(RGB, kind, mode) for kind in ("PNG", "TIFF", "BMP") for mode in "P1"),
         tiff(deep.astype(np.float32), compression="zlib", predictor=True, rowsperstrip=4),
@@ -110,24 +111,37 @@ def mutated(data, random):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_fuzzed_files_give_a_value_or_our_error_whichever_way_they_are_read(caplog):
+def test_fuzzed_files_give_a_value_or_our_error_whichever_way_they_are_read(caplog, tmp_path):
     caplog.set_level(logging.CRITICAL)
+    paths = [tmp_path / "sound.tif", tmp_path / "fuzzed.tif"]
 
-    def outcome(files, **options):
+    def in_memory(files, **options):
+        return sl.decode_images(files, **options)[-1]
+
+    def on_disk(files, **options):
+        for path, data in zip(paths, files[-2:]):
+            path.write_bytes(data)
+        dataset = sl.ImageDataset(paths, **options)
+        return [dataset[k] for k in (0, 0, 1)][-1]["image"]
+
+    def outcome(read, files, **options):
         try:
-            image = sl.decode_images(files, max_pixels=1 << 18, threads=1, **options)[-1].numpy()
+            image = read(files, max_pixels=1 << 18, threads=1, dtype="float32", **options).numpy()
             return image.shape, zlib.crc32(image)
         except sl.DataError as error:
             assert "IndexError: index is out of bounds" not in str(error)  # a kernel's check
             return None
 
     files, end = seeds(), time.monotonic() + float(os.environ.get("SCILOAD_FUZZ_SECONDS", 0))
-    for case in itertools.takewhile(
-        lambda k: k < 2000 or time.monotonic() < end, itertools.count()
-    ):
+    for case in itertools.count():
+        if case >= 1000 and time.monotonic() > end:
+            break
         random, sound = np.random.default_rng(case), files[case % len(files)]
-        data = mutated(sound, random)
-        options = {"color": random.choice(["any", "gray"]), "dtype": "float32"}
-        outcome([data], pages="all", **options)
-        if outcome([sound], **options):
-            assert outcome([data], **options) == outcome([sound] * 4 + [data], **options), case
+        data, color = mutated(sound, random), random.choice(["any", "gray"])
+        outcome(in_memory, [data], pages="all", color=color)
+        if outcome(in_memory, [sound], color=color):
+            alone, read = (
+                outcome(in_memory, [data], color=color),
+                random.choice([in_memory, on_disk]),
+            )
+            assert outcome(read, [sound] * 4 + [data], color=color) == alone, case

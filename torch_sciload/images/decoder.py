@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +59,7 @@ class Decoder:
         defer: bool = False,
     ) -> None:
         check_choice("color", color, mixing.TARGETS)
-        if not isinstance(max_pixels, Real) or not max_pixels >= 1:
+        if not isinstance(max_pixels, int | float | np.integer) or not max_pixels >= 1:
             raise UsageError(f"max_pixels is {max_pixels!r}. Give a number, 1 or more.")
         self._pages = PageChoice(pages)
         self._wanted = Wanted(color, dtype, indices("channels", channels), rescale, defer)
