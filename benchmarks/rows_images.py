@@ -175,7 +175,10 @@ def loading(form, count, size, *shape, wall=False):
         peers["DALI"] = lambda: (np.asarray(o.as_tensor()).transpose(0, 3, 1, 2) for o in run())
         ours = sl.ImageDataset(paths, color=color, threads=threads)
         codec = FORMS[form][2] or (len if form == "TIFF" else None)
-        limit = codec and (lambda: iter(Files(paths, codec)))
+        # A Python loop is no limit for tiny files, nor one thread for all the cores.
+        limit = (
+            (lambda: iter(Files(paths, codec))) if codec and shape[0] > 99 and not wall else None
+        )
         return Race(epoch(ours, size), peers, limit, count)
 
 
