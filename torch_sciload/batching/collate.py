@@ -1,5 +1,7 @@
 """Making a batch of samples, with one ndim and one dtype for each output."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -129,7 +131,8 @@ class Collate:
 
     def _arrays(self, values: Any, name: Any, origin: Origin) -> Any:
         if not isinstance(values, Tensor):
-            values = [_tensor(value, name, origin, k) for k, value in enumerate(values)]
+            if set(map(type, values)) != {Tensor}:
+                values = [_tensor(value, name, origin, k) for k, value in enumerate(values)]
             _agreed(values, "dtype", name, origin)
             _agreed(values, "ndim", name, origin)
         elif name not in self._named:
@@ -151,28 +154,35 @@ class Collate:
         if isinstance(values, Tensor):
             return values
         shape = _agreed(values, "shape", name, origin)
-        if any(type(value) is not Tensor or value.requires_grad for value in values):
+        if set(map(type, values)) != {Tensor} or any(value.requires_grad for value in values):
             return torch.stack(values)
         out = tensors.empty((len(values), *shape), values[0].dtype, values[0].device)
         return torch.stack(values, out=out)
 
 
 def _kind(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic):
-        return "array" if value.dtype.kind in "biufc" else "text or object"
-    if isinstance(value, Tensor | int | float | complex):
+    return _kind_of_type(type(value)) or (
+        "array" if value.dtype.kind in "biufc" else "text or object"
+    )
+
+
+@functools.lru_cache(256)
+def _kind_of_type(cls: type) -> str | None:
+    if issubclass(cls, np.ndarray | np.generic):
+        return None  # it depends on the dtype
+    if issubclass(cls, Tensor | int | float | complex):
         return "array"
-    if isinstance(value, Mapping):
+    if issubclass(cls, Mapping):
         return "mapping"
-    return "sequence" if isinstance(value, list | tuple) else "text or object"
+    return "sequence" if issubclass(cls, list | tuple) else "text or object"
 
 
 _TRAITS: dict[str, Callable[[Any], Any]] = {
     "kind": _kind,
     "keys": set,
     "length": len,
-    "dtype": lambda tensor: tensor.dtype,
-    "ndim": lambda tensor: tensor.ndim,
+    "dtype": operator.attrgetter("dtype"),
+    "ndim": operator.attrgetter("ndim"),
     "shape": lambda tensor: tuple(tensor.shape),
 }
 

@@ -131,9 +131,13 @@ class RaggedBatch:
 
     def mask(self) -> Tensor:
         """A bool tensor of the shape that `pad` gives, true where it holds a sample's value."""
-        out = memory.empty(self._padded_shape(), torch.bool, self.device).zero_()
-        for i, shape in enumerate(self.shapes):
-            out[i, *map(slice, shape)] = True
+        padded = self._padded_shape()
+        lengths = torch.tensor(self.shapes).to(self.device, non_blocking=True)
+        out = memory.empty(padded, torch.bool, self.device).fill_(True)
+        for axis, longest in enumerate(padded[1:]):
+            places = torch.arange(longest, device=self.device)
+            inside = places < lengths[:, axis, None]
+            out &= inside.view(len(self), *[1] * axis, longest, *[1] * (self.ndim - axis - 1))
         return out
 
     def copy_to(self, out: Out) -> Out:

@@ -58,6 +58,8 @@ class Batch:
     def slot(self, name: str, position: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
         """A C-contiguous array to read one sample's output into."""
         if (block := self.block(name, shape, dtype)) is not None:
+            if name in self._loose:  # an earlier attempt may have found another shape
+                self._loose[name].pop(position, None)
             return block[position, ...]
         array = self._loose.setdefault(name, {})[position] = buffers.empty(shape, dtype)
         return array

@@ -1,7 +1,7 @@
 """Reading a batch in which each sample is one file's images and keywords."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class FileReader:
         """Put the outputs of file ``indices[k]`` at position ``k``."""
         global _tiled
         plan, forms, nbytes = self._bet
-        if batch.size < batch.threads and nbytes >= _SHARED_BYTES:
+        if self._worth_dividing(batch.size, nbytes, batch):
             return batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
         plan = plan.copy()
         addresses, numbers = plan["address"], []
@@ -94,61 +94,68 @@ class FileReader:
         threads.run(read, threads.split(len(indices), cost, count), count)
         return sum(unfinished)
 
+    @staticmethod
+    def _worth_dividing(count: int, nbytes: int, batch: Batch) -> bool:
+        """Whether threads should share each image, as only the general path lets them."""
+        return count < batch.threads and nbytes >= _SHARED_BYTES
+
     def _finish(
         self, indices: Ints, slots: bulk.Requests, numbers: list[Any], batch: Batch
     ) -> None:
-        """Read the samples that lost the bet again, now that their shapes are known."""
-        states, images = slots["state"], slots[:, : len(self._images)]
+        """Deal with the slots that are not done. What is left after that takes the general path."""
+        states = slots["state"]
         readable = (states < bulk.TILED).all(1)
-        again = np.flatnonzero(readable & (states == bulk.MISFIT).any(1))
-        if len(again):
-            nbytes, lost = 0, len(again) == readable.sum()
-            for r, name in enumerate(self._images):
-                if lost:
-                    batch.discard(name)
-                for k in again.tolist():
-                    slot = batch.slot(name, k, *self._form(images[k, r]))
-                    images["address"][k, r], nbytes = address(slot), nbytes + slot.nbytes
-            nbytes //= len(again)
-            retried = slots[again]
-            self._serve(indices[again], slots[0, :0], retried, nbytes, batch.threads)
-            slots[again] = retried
-            if lost:
-                self._place_bet(images[again], nbytes)
+        if len(again := np.flatnonzero(readable & (states == bulk.MISFIT).any(1))):
+            slots[again] = self._retry(indices, slots[again], again, readable.sum(), batch)
         done = ((states == bulk.DONE) | (states == bulk.CARD)).all(1)
+        if not done.any():
+            for name in self._names:
+                batch.discard(name)
         for r, (name, keyword) in enumerate(self._keywords.items(), len(self._images)):
             if len(plain := np.flatnonzero(done & (states[:, r] == bulk.DONE))):
                 batch.assign(name, plain, numbers[r - len(self._images)][plain])
+            cards, places = slots["card"][:, r], slots["ndim"][:, r].tolist()
             for k in np.flatnonzero(done & (states[:, r] == bulk.CARD)).tolist():
                 try:
-                    value = value_at(slots["card"][k, r], slots["ndim"][k, r])
-                    batch.put(name, k, as_output(value, keyword, ""))
+                    batch.put(name, k, as_output(value_at(cards[k], places[k]), keyword, ""))
                 except DataError:
                     done[k] = False
         rest = np.flatnonzero(~done).tolist()
-        if rest and len(rest) == batch.size:
-            for name in self._names:
-                batch.discard(name)
         batch.each(lambda k: self._read_one(int(indices[k]), k, batch), rest)
 
-    def _form(self, slot: Any) -> Form:
-        shape = tuple(slot["shape"][: slot["ndim"]].tolist())
-        return self._sample_shape(shape), numpy_dtype(slot["dtype"])
+    def _retry(
+        self, indices: Ints, slots: bulk.Requests, positions: Ints, readable: int, batch: Batch
+    ) -> bulk.Requests:
+        """Read the samples that lost the bet again, now that their shapes are known."""
+        all_lost, nbytes, forms = len(positions) == readable, 0, []
+        for name, column in zip(self._images, slots.T):
+            if all_lost:
+                batch.discard(name)
+            found = zip(*(column[field].tolist() for field in ("shape", "ndim", "dtype")))
+            own = [(self._sample_shape(shape[:n]), numpy_dtype(code)) for shape, n, code in found]
+            rooms = [batch.slot(name, k, *form) for k, form in zip(positions.tolist(), own)]
+            column["address"] = list(map(address, rooms))
+            nbytes += sum(room.nbytes for room in rooms) // len(rooms)
+            forms += own[:1] if own[0] == own[-1] else []
+        if all_lost:
+            self._place_bet(slots[0], forms if len(forms) == len(self._images) else [], nbytes)
+        if not self._worth_dividing(len(positions), nbytes, batch):
+            self._serve(indices[positions], slots[0, :0], slots, nbytes, batch.threads)
+        return slots
 
-    def _sample_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (1, *shape) if self._channel_axis and len(shape) == 2 else shape
+    def _sample_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (1, *shape) if self._channel_axis and len(shape) == 2 else tuple(shape)
 
-    def _place_bet(self, slots: bulk.Requests, nbytes: int) -> None:
-        plan, forms = self._blank_plan.copy(), [self._form(slot) for slot in slots[0]]
-        if forms != [self._form(slot) for slot in slots[-1]]:
-            forms = []  # ragged data
-        for request, slot, (shape, dtype) in zip(plan, slots[0], forms):
+    def _place_bet(self, slots: bulk.Requests, forms: list[Form], nbytes: int) -> None:
+        plan = self._blank_plan.copy()
+        for request, slot, (shape, dtype) in zip(plan, slots, forms):
             for field in "dtype", "ndim", "shape":
                 request[field] = slot[field]
             request["stride"] = math.prod(shape) * dtype.itemsize
         self._bet = plan, forms, nbytes
 
     def _read_one(self, index: int, position: int, batch: Batch) -> None:
+        total = 0
         with FitsFile(self._files, index) as file:
             for name, selector in self._images.items():
                 image = Image(file.image(selector))
@@ -159,5 +166,7 @@ class FileReader:
                     )
                 slot = batch.slot(name, position, self._sample_shape(image.shape), image.dtype)
                 image.read(file.source, Boxes.whole(image.shape, address(slot)), batch.threads)
+                total += nbytes
             for name, keyword in self._keywords.items():
                 batch.put(name, position, keyword.read(file))
+        self._bet = *self._bet[:2], total
