@@ -145,6 +145,14 @@ def test_a_second_write_within_a_whole_second_date_is_seen(folder, monkeypatch):
     assert (first, dataset[0]["small"]) == (0, 1)
 
 
+def test_records_past_the_memory_limit_come_from_the_journal(folder, monkeypatch, opened):
+    monkeypatch.setattr(index, "MOST_BYTES", 1)
+    verify(dataset := open_dataset(folder))
+    opened.clear()
+    verify(dataset)
+    assert not opened and len(dataset._reader._index._known) == 1
+
+
 def test_with_nowhere_to_write_the_index_stays_in_memory(folder, monkeypatch, opened):
     monkeypatch.setenv("SCILOAD_CACHE_DIR", str(folder / "0.h5" / "cache"))  # even root cannot
     dataset = open_dataset(folder)

@@ -64,9 +64,9 @@ class Groups:
             if heads and (names := _listing(files, file, tuple(dict.fromkeys(heads)))):
                 return names
             raise DataError(
-                f"{files[file]}: no group holds any of {list(paths)[:8]}. Give paths relative "
-                "to a sample's group, with no leading '/'. If the file is one sample, "
-                "pass samples='files'."
+                f"{files[file]}: no group holds any of {list(paths)[:8]}. Check the paths, which "
+                "start at a sample's group. If the file is one sample, use "
+                "Hdf5Dataset(samples='files')."
             )
 
         found, skipped = cls.survey(files, listed, skip)

@@ -24,6 +24,8 @@ from .files import decode, encode, is_versioned, open_hdf5
 from .journal import Journal
 from .probe import OpenFile, Place, Prober
 
+MOST_BYTES = 2 << 30  # of records in memory; past it they are dropped, and read again as needed
+_RECORD_BYTES = 150  # what Python adds to each
 _WORD, _READ_WORD = struct.Struct("=q").pack, struct.Struct("=q").unpack_from
 
 # For each dtype among some fields: the places of its bytes in a record, and its values' columns.
@@ -116,6 +118,7 @@ class Index:
         self.layouts: dict[bytes, Layout] = {}
         self._by_kinds: dict[tuple[Kind, ...], Layout] = {}
         self._known: dict[int, Known] = {}
+        self._bytes = 0  # roughly, of the records taken in since the last `keep_only`
         self._prober = Prober(fields, stacked)
         asked = [(field.path, field.default, field.members, bool(field.part)) for field in fields]
         self._question = f"records {stacked} {asked!a}"
@@ -135,11 +138,14 @@ class Index:
         except KeyError:
             self._learn(known)
         fresh = self._probe(known, source, [name for name in names if name not in known.records])
+        if self._bytes > MOST_BYTES:
+            self.keep_only(file)
         return [fresh.get(name) or known.records[name] for name in names]
 
     def keep_only(self, file: int) -> None:
         """Free the memory that the records of other files take."""
-        self._known = {file: self._known[file]} if file in self._known else {}
+        known = self._known.get(file)
+        self._known, self._bytes = {file: known} if known else {}, 0
 
     def _learn(self, known: Known) -> None:
         """Take in a journal's new entries: a layout's JSON, or a name, a NUL and a record."""
@@ -152,6 +158,7 @@ class Index:
                 known.digests.add(digest)
             elif record[:8] in self.layouts:
                 known.records[decode(name)] = record
+                self._bytes += len(entry) + _RECORD_BYTES
 
     def _probe(self, known: Known, source: Source, names: Sequence[str]) -> dict[str, bytes]:
         """Make the records of these samples, and keep those that depend on this file alone."""
@@ -177,6 +184,7 @@ class Index:
                 known.journal.append(entries)
                 known.digests |= digests
                 known.records.update(lasting)
+                self._bytes += sum(map(len, entries)) + _RECORD_BYTES * len(lasting)
         return fresh
 
     def _layout(self, kinds: tuple[Kind, ...]) -> Layout:
