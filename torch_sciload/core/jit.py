@@ -1,5 +1,6 @@
 """Compiled kernels: the decorator, and the machine operations that numba has no words for."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable
@@ -31,7 +32,7 @@ def _compiled(compile: Callable[..., Any], function: Any, **options: Any) -> Any
     options.update(error_model="numpy", _nrt=False)
     try:
         return compile(cache=True, **options)(function)
-    except RuntimeError:  # numba found no folder that it may write to
+    except (RuntimeError, OSError):  # numba found no folder that it may write to, or no room
         return compile(**options)(function)
 
 
@@ -41,6 +42,8 @@ def kernel(function: F, **options: Any) -> F:
     A kernel cannot allocate arrays: its caller passes them, or it uses `array_at`.
     """
     compiled = _compiled(numba.njit, function, nogil=True, no_cfunc_wrapper=True, **options)
+    # A full disk must not stop a read.
+    compiled._cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
     # Left alone, numba compiles a callee again for each constant that a caller passes to it.
     typed = compiled.get_call_template
     compiled.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)

@@ -32,6 +32,7 @@ Requests = NDArray[np.void]
 
 _REQUEST_BYTES = REQUEST.itemsize
 _HEADER_BYTES = 288 * scan.BLOCK
+_SMALL_BYTES = 1 << 16  # a file this small is read whole, since system calls are its main cost
 _TILES_AT_ONCE = 1024
 _RECORD_BYTES = HDU.itemsize + LAYOUT.itemsize + _TILES_AT_ONCE * TILE.itemsize
 _LAYOUT_AT, _TILES_AT = HDU.itemsize, HDU.itemsize + LAYOUT.itemsize
@@ -54,7 +55,8 @@ def read_files(
     for; as `CARD`, with a card that is not the kind of number asked for; as `TILED`, if it needs
     `tile_reader` but ``tiled`` is 0 and not its address; or as `UNREAD`.
     """
-    work, unfinished = malloc(_RECORD_BYTES + _HEADER_BYTES), 0
+    work, unfinished = malloc(_RECORD_BYTES + _HEADER_BYTES + 8 + _SMALL_BYTES), 0
+    small = work + _RECORD_BYTES + _HEADER_BYTES
     for n in range(len(indices)):
         requests = slots[n]
         for r in range(len(requests)):
@@ -67,9 +69,11 @@ def read_files(
             fd = syscalls.open_path(address_of(names) + path)
             if fd >= 0:
                 stamp = syscalls.stamp_of(fd)
-                good = _read_file(
-                    fd, stamp[0], requests, work, tiled
-                ) and stamp == syscalls.stamp_of(fd)
+                handle, size = fd, stamp[0]
+                if 0 < size <= _SMALL_BYTES and syscalls.read_at(fd, small + 8, size, 0):
+                    handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
+                good = _read_file(handle, size, requests, work, tiled)
+                good &= stamp == syscalls.stamp_of(fd)
                 syscalls.close(fd)
         worst = DONE
         for r in range(len(requests)):

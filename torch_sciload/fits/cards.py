@@ -61,15 +61,14 @@ def word_at(cards: Bytes, at: int) -> Any:
 @subkernel
 def numbered(stem: int, number: int) -> int:
     """The word of a keyword such as NAXIS2, given that of NAXIS."""
-    shift, power = 0, 1
+    shift = 0
     while shift < 56 and (stem >> shift) & 255 != _SPACE:
         shift += 8
-    while power * 10 <= number:
-        power *= 10
-    while power and shift < 64:
-        stem |= (_ZERO + number // power % 10) << shift
-        shift, power = shift + 8, power // 10
-    return stem
+    digits = _ZERO + number % 10
+    while number >= 10:
+        number //= 10
+        digits = digits << 8 | _ZERO + number % 10
+    return stem | digits << shift
 
 
 @subkernel
@@ -113,6 +112,8 @@ def look_up(cards: Bytes, keyword: int, long_name: int) -> int:
 
 @subkernel
 def _skip_spaces(cards: Bytes, at: int, end: int) -> int:
+    while at + 8 <= end and np.int64(load_word(cards, at)) == _LOWER:  # eight spaces
+        at += 8
     while at < end and cards[at] <= _SPACE:
         at += 1
     return at
@@ -159,7 +160,7 @@ def number(cards: Bytes, place: int) -> tuple[int, int, float]:
                 digits[count], count, digit = cards[at], count + 1, cards[at] - _ZERO
                 if kind == REAL:
                     exponent -= 1
-                elif whole > (0x7FFFFFFFFFFFFFFF - digit) // 10:
+                elif count > 18 and whole > (0x7FFFFFFFFFFFFFFF - digit) // 10:
                     kind = HUGE
                 else:
                     whole = whole * 10 + digit
