@@ -123,12 +123,13 @@ def test_check_exit_codes_and_the_list_of_good_files(run):
 
 
 @pytest.mark.parametrize("kind", ["hdf5 rows", "hdf5 groups", "table rows"])
-def test_check_reports_every_file_whose_samples_cannot_be_counted(run, tmp_path, kind):
+def test_check_reports_every_file_whose_samples_cannot_be_counted(run, tmp_path, caplog, kind):
     archive = Archive(kind, tmp_path, 4, side=16)
     for path in archive.paths[::2]:
         os.truncate(path, 100)
     printed = run("check", tmp_path, code=1)
     assert "f0." in printed and "f2." in printed and "Checked 4 samples" in printed
+    assert not caplog.text  # which would say it all twice
 
 
 @pytest.mark.parametrize(

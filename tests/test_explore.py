@@ -81,6 +81,13 @@ def test_every_format_has_a_repr_a_card_and_a_picture(tmp_path, kind):
     assert len(sl.show(dataset).axes) == len(dataset)
 
 
+def test_repr_counts_what_was_left_out(tmp_path):
+    write_bundles(tmp_path, 2, 4, image_shape=(4, 8, 8), fail_every=4)
+    (tmp_path / "lost.hdf5").touch()
+    text = repr(sl.JagDataset(tmp_path, image_shape=(4, 8, 8), on_error="skip"))
+    assert "dropped: 2 samples" in text and "unreadable: 1 file" in text
+
+
 def test_describing_a_bad_dataset_neither_raises_nor_counts_as_a_skip():
     dataset = Toy(4, bad=[0], on_error="skip")
     assert "sample 0 is bad" in repr(dataset) and "sample 0 is bad" in dataset._repr_html_()

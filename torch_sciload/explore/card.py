@@ -71,6 +71,9 @@ def _notes(dataset: Any) -> list[str]:
         notes.append(f"skipped so far: {plural(len(dataset.skipped), 'sample')}")
     if left_out := getattr(dataset, "skipped_files", None):
         notes.append(f"left out as unreadable: {plural(len(left_out), 'file')}")
+    dropped = getattr(dataset, "dropped", 0)  # a count, or the rows
+    if count := dropped if isinstance(dropped, int) else np.size(dropped):
+        notes.append(f"dropped: {plural(count, 'sample')}")
     return notes
 
 
@@ -135,8 +138,8 @@ def _curve(panel: Panel) -> str:
     values = panel.values[0, :: -(-panel.values.shape[1] // 400)]
     x = np.flatnonzero(np.isfinite(values))
     y = values[x] - values[x].max(initial=-np.inf)
-    x, y = x * 2 * _SIDE / max(1, len(values) - 1), y * 62 / (y.min(initial=0) or 1) + 1
-    points = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x, y))
+    across, down = x * 2 * _SIDE / max(1, len(values) - 1), y * 62 / (y.min(initial=0) or 1) + 1
+    points = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, down))
     return (
         f'<svg width="{2 * _SIDE}" height="64">'
         f'<polyline fill="none" stroke="#3a7bd5" points="{points}"/></svg>'

@@ -67,7 +67,7 @@ def demo(data: str | None = None) -> None:
 
 def _affordable(files: FileList) -> FileList:
     """A random choice of files that is quick to read."""
-    chosen, total = [], 0
+    chosen, total = list[int](), 0
     for index in np.random.default_rng(0).permutation(len(files))[:_MOST_FILES].tolist():
         size = os.path.getsize(files[index]) if os.path.isfile(files[index]) else 1 << 20
         if total + size <= _MOST_BYTES or not chosen:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.dataset import Options
-from ..core.errors import DataError, UsageError
+from ..core.errors import DataError, SciloadError, UsageError
 from ..core.files import FileKind, FileList, find_files, is_url, public
 from .contents import Entry, arrays, first_listing, hdus
 
@@ -62,14 +62,18 @@ class Recipe:
 
     def __str__(self) -> str:
         paths = [self.paths] if isinstance(self.paths, str) else self.paths
-        shown = [repr(public(path) if is_url(path) else path) for path in paths[:3]]
+        shown = [_shown(path) for path in paths[:3]]
         files = shown[0] if len(paths) == 1 else f"[{', '.join(shown)}{', ...' * (len(paths) > 3)}]"
         words = [*map(repr, self.configs), f"files={files}"] if self.configs else [files]
         for name, value in self.options.items():
-            words.append(f"{name}={'...' if name == 'storage_options' else repr(value)}")
+            words.append(f"{name}={'...' if name == 'storage_options' else _shown(value)}")
         return (
             f"sl.{CLASSES[self.kind]}{'.from_prototext' * bool(self.configs)}({', '.join(words)})"
         )
+
+
+def _shown(value: Any) -> str:
+    return repr(public(value) if isinstance(value, str) and is_url(value) else value)
 
 
 def recipe(args: argparse.Namespace) -> Recipe:
@@ -159,10 +163,10 @@ def _find(paths: Any, kind: str | None, options: dict[str, Any]) -> tuple[str, F
                 return family, read_sample_list(paths, options.get("base_dir"), storage).files
         try:
             files = find_files(paths, file_kind, storage)
-        except DataError as error:
+        except SciloadError as error:
             errors.append(error)
             continue
-        if kind or files[0].lower().endswith(file_kind.suffixes):
+        if kind or any(name.lower().endswith(file_kind.suffixes) for name in files[:100]):
             return family, files
         unnamed = unnamed or files
     if unnamed:

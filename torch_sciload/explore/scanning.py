@@ -40,7 +40,7 @@ def sources(dataset: Any, indices: Any = None) -> Iterator[tuple[Any, Ints, Ints
 def _descend(dataset: Any, inner: Ints, outer: Ints) -> Iterator[tuple[Any, Ints, Ints]]:
     if type(dataset).__getitem__ is Subset.__getitem__:
         picked = dataset.indices
-        chosen = np.asarray(picked)[inner] if len(inner) > 64 else [int(picked[k]) for k in inner]
+        chosen = [int(picked[k]) for k in inner.tolist()]
         yield from _descend(dataset.dataset, checked_indices(chosen, len(dataset.dataset)), outer)
     elif type(dataset).__getitem__ is ConcatDataset.__getitem__:
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes):

@@ -114,10 +114,9 @@ def _items(data: Any, count: int | None, indices: Any, batched: bool | None) -> 
         dataset = getattr(data, "loader", data).dataset
         look = look_of(next(sources(dataset, [0]))[0]) if hasattr(dataset, "__len__") else look
         data, batched = next(iter(data)), True
-    whole = Mapping | Sequence | Tensor | np.ndarray | RaggedBatch
     if isinstance(data, str | os.PathLike) or not hasattr(data, "__len__"):
         raise UsageError(f"Cannot draw {data!r}. Give a dataset, a loader, a batch or a sample.")
-    if not isinstance(data, whole):
+    if not isinstance(data, Mapping | Sequence | Tensor | np.ndarray | RaggedBatch):
         for index in chosen(len(data)):
             for piece in scan(data, [index]):
                 yield from ((index, sample, look_of(piece.source)) for sample in piece.samples())
@@ -138,7 +137,7 @@ def _is_batch(data: Any) -> bool:
     parts = outputs_of(data)
     if any(isinstance(part, RaggedBatch | list) for part in parts.values()):
         return True
-    shapes = [getattr(part, "shape", ()) for part in parts.values()]
+    shapes: list[Any] = [getattr(part, "shape", ()) for part in parts.values()]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         return False
     shape = max(shapes, key=len)

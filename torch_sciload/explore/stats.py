@@ -1,5 +1,6 @@
 """Per-channel statistics of a whole dataset, in one pass and bounded memory."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batching.collate import Collate
+from ..core import threads
 from ..core.errors import BatchError, DataError, UsageError
+from ..core.jit import kernel
 from ..transforms.layout import sample_layout
 from .scanning import Piece, as_array, is_a, origin, outputs_of, scan
 
-_BLOCK_VALUES = 1 << 17  # as float64 they stay in the processor's cache
+_RUN = 2048  # values that are summed together: as float64 they stay in the fastest cache
+_NO_VALUES = 0, 0, 0, np.inf, -np.inf
 _JAG_LAYOUTS = {"images": "VCHW", "scalars": "C", "inputs": "C"}
 
 
@@ -38,51 +42,81 @@ class Stats:
     count: Tensor
 
 
+@functools.partial(kernel, fastmath=True)  # which lets the loop use vectors; all is finite here
+def _sums(run: Any, pivot: float) -> tuple[float, float]:
+    total = squares = 0.0
+    for i in range(len(run)):
+        total += run[i] - pivot
+        squares += (run[i] - pivot) * (run[i] - pivot)
+    return total, squares
+
+
+@kernel
+def _ordered(bits: int) -> int:
+    """A float's bits as an integer that sorts as the float does, and back again."""
+    return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)
+
+
+@kernel
+def _extremes(bits: Any, out: Any) -> None:
+    """The least and greatest of some floats, found as integers, for which vectors are used."""
+    low = high = _ordered(bits[0])
+    for i in range(len(bits)):
+        low, high = min(low, _ordered(bits[i])), max(high, _ordered(bits[i]))
+    out[0], out[1] = _ordered(low), _ordered(high)
+
+
+@kernel
+def _summarize(values: Any, out: Any, scratch: Any, first: int, last: int) -> None:
+    """The moments of some runs of ``values``, each taken about its own first finite value."""
+    for number in range(first, last):
+        row, part = divmod(number, len(out) // len(values))
+        run, pivot, count = values[row, part * _RUN : (part + 1) * _RUN], 0.0, 0
+        for value in run:
+            if abs(value) < np.inf:
+                pivot = np.float64(value)
+                break
+        for i in range(len(run)):
+            finite = abs(run[i]) < np.inf
+            scratch[i], count = run[i] if finite else pivot, count + finite
+        if count:
+            total, squares = _sums(scratch[: len(run)], pivot)
+            _extremes(scratch[: len(run)].view(np.int64), out[number, 3:].view(np.int64))
+            out[number, 0], out[number, 1] = count, pivot + total / count
+            out[number, 2] = squares - total * total / count
+
+
 class _Moments:
-    """Running moments. Each block is centred on its own mean, so large offsets cost no digits."""
+    """For each channel: count, mean, sum of squared deviations, minimum and maximum."""
 
     def __init__(self, channels: int) -> None:
-        self.count = np.zeros(channels, np.int64)
-        self.mean, self.squares = np.zeros((2, channels))
-        self.low, self.high = np.full((2, channels), np.nan)
+        self.table = np.tile(_NO_VALUES, (channels, 1))
 
-    def add(self, values: NDArray[Any]) -> None:
+    def add(self, values: NDArray[Any], workers: int) -> None:
         """Take in ``(outer, C, inner)`` values."""
+        values = values.T if values.shape[2] < min(16, len(values)) else values
         outer, channels, inner = values.shape
-        width = max(1, _BLOCK_VALUES // channels)
-        rows = max(1, width // inner)
-        for row in range(0, outer, rows):
-            for start in range(0, inner, width):
-                block = values[row : row + rows, :, start : start + width].swapaxes(0, 1)
-                self._merge(block.astype(np.float64, order="C").reshape(channels, -1))
-
-    @np.errstate(invalid="ignore")  # infinities of both signs sum to NaN
-    def _merge(self, block: NDArray[np.float64]) -> None:
-        count, sums, bad = np.full(len(block), block.shape[1]), block.sum(1), None
-        if not np.isfinite(sums).all():
-            bad = ~np.isfinite(block)
-            block[bad] = 0
-            count, sums = count - np.count_nonzero(bad, axis=1), block.sum(1)
-            block[bad] = np.nan
-        self.low = np.fmin(self.low, np.fmin.reduce(block, 1))
-        self.high = np.fmax(self.high, np.fmax.reduce(block, 1))
-        mean = sums / np.maximum(count, 1)
-        block -= mean[:, None]
-        if bad is not None:
-            block[bad] = 0
-        shift, share = mean - self.mean, count / np.maximum(self.count + count, 1)
-        self.squares += np.einsum("cn,cn->c", block, block) + self.count * share * shift * shift
-        self.mean += shift * share
-        self.count += count
+        exact = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
+        rows = np.require(values, exact, "CAW").reshape(-1, inner)
+        runs = np.tile(_NO_VALUES, (len(rows) * -(-inner // _RUN), 1))
+        threads.run(
+            lambda part: _summarize(rows, runs, np.empty(_RUN), part.start, part.stop),
+            threads.split(len(runs), rows.nbytes, workers),
+            workers,
+        )
+        runs = runs.reshape(outer, channels, -1, 5).swapaxes(0, 1).reshape(channels, -1, 5)
+        counts, means, squares, lows, highs = np.concatenate([self.table[:, None], runs], 1).T
+        count = counts.sum(0)
+        mean = (counts / np.maximum(count, 1) * means).sum(0)
+        squares = (squares + counts * (means - mean) ** 2).sum(0)
+        self.table = np.stack([count, mean, squares, lows.min(0), highs.max(0)], 1)
 
     def result(self) -> Stats:
-        known = np.where(self.count > 0, self.count, np.nan)
-        mean = np.where(self.count > 0, self.mean, np.nan)
+        count = self.table[:, 0]
+        known, mean, squares, low, high = np.where(count[:, None], self.table, np.nan).T.copy()
         # Rounding leaves a constant channel a tiny deviation, which Normalize would divide by.
-        flat = self.low == self.high
-        std = np.where(flat, 0, np.sqrt(self.squares / known))
-        parts = np.where(flat, self.low, mean), std, self.low, self.high, self.count
-        return Stats(*map(torch.from_numpy, parts))
+        mean, std = np.where(low == high, [low, 0 * low], [mean, np.sqrt(squares / known)])
+        return Stats(*map(torch.from_numpy, (mean, std, low, high, count.astype(np.int64))))
 
 
 def stats(
@@ -117,6 +151,7 @@ def stats(
     for piece in scan(dataset, indices, "Statistics"):
         if not len(piece.indices):
             continue
+        workers = getattr(piece.source, "_threads", None) or threads.default_threads()
         columns = piece.columns if transform is None else outputs_of(transform(_batch(piece)))
         for name in [*(wanted or ()), *(layout if isinstance(layout, Mapping) else ())]:
             if name not in columns:
@@ -132,14 +167,14 @@ def stats(
                 values = values if stacked else values[None]
                 values = _by_channel(values, name, _layout(layout, name, values.ndim - 1, piece))
                 moments = found[name] = found.get(name) or _Moments(values.shape[1])
-                if values.shape[1] != len(moments.count):
+                if values.shape[1] != len(moments.table):
                     raise BatchError(
                         f"{origin(dataset, index)}: {name!r} has {values.shape[1]} channels, but "
-                        f"earlier samples have {len(moments.count)}. Use dataset.check() to group "
+                        f"earlier samples have {len(moments.table)}. Use dataset.check() to group "
                         "them, or give a layout with no C."
                     )
                 if values.size:
-                    moments.add(values)
+                    moments.add(values, workers)
     if not found:
         raise DataError("No sample gave any numbers to measure. Run dataset.check() to see why.")
     return {name: moments.result() for name, moments in found.items()}
