@@ -3,8 +3,9 @@
 import functools
 import os
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ def stem(path: str) -> str:
     return _SUFFIXES.sub("", path)
 
 
-def _endings(path: str) -> list[str]:
-    """What a catalogue may call a file, the most exact first: its path, less leading folders."""
-    starts = [0, *(slash.end() for slash in re.finditer("/", path))]
-    return [whole[start:] for whole in dict.fromkeys([path, stem(path)]) for start in starts]
+def _endings(paths: Sequence[str], depth: int) -> Iterator[str]:
+    """What a catalogue may call these paths, with up to ``depth`` folders, the most exact first."""
+    for path in paths:
+        *folders, name = path.split("/")[-depth - 1 :]
+        for last in name, stem(name):
+            yield from ("/".join([*folders[k:], last]) for k in range(len(folders) + 1))
 
 
 def _paths_in(texts: list[str]) -> list[str]:
@@ -81,7 +84,9 @@ class _Key:
     def __init__(self, catalog: Catalog, column: str) -> None:
         self._where, self._texts = f"{catalog.where}, column {column!r}", catalog.text(column)
         self._rows: dict[str | int, list[int]] = defaultdict(list)
-        for row, text in enumerate(_paths_in(self._texts)):
+        paths = _paths_in(self._texts)
+        self._depth = max(path.count("/") for path in paths)
+        for row, text in enumerate(paths):
             if text.isdecimal() and len(text) <= 30:  # the usual id, quickly
                 self._rows[text].append(row)
                 self._rows[int(text)].append(row)
@@ -104,9 +109,7 @@ class _Key:
         if identify is not None:
             matches = [self._first(_spellings(identify(k))) for k in range(len(aliases))]
         else:
-            matches = [
-                self._first(e for path in paths for e in _endings(path)) for paths in aliases
-            ]
+            matches = [self._first(_endings(paths, self._depth)) for paths in aliases]
             if loose and not all(matches):
                 matches = self._by_part(matches, aliases)
         for paths, found in zip(aliases, matches):
@@ -171,7 +174,7 @@ def files_of_rows(catalog: Catalog, column: str, aliases: Aliases) -> Ints:
     """For each row, the mosaic that it names, or -1."""
     index: dict[str, set[int]] = defaultdict(set)
     for mosaic, paths in enumerate(aliases):
-        for ending in (ending for path in paths for ending in _endings(path)):
+        for ending in _endings(paths, sys.maxsize):
             index[ending].add(mosaic)
     texts, mosaics = catalog.text(column), {}
     distinct = list(dict.fromkeys(texts))
