@@ -1,6 +1,7 @@
 """Object stores, the neighbour sampler on HDF5, and batches onto a GPU."""
 
 import functools
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -38,18 +39,16 @@ def cutouts(folder, tile):
     url = f"{served(once(folder, write))}/mosaic.fits"
     centers = np.random.default_rng(1).integers(32, 4064, (BATCH, 2))
 
-    def astropy(**options):
-        hdus = fits.open(url, use_fsspec=True, fsspec_kwargs=options)  # kept open
-        return lambda: [
-            np.stack([hdus[1].section[y - 32 : y + 32, x - 32 : x + 32] for y, x in centers])
-        ]
+    # astropy is fastest on tiles with fsspec's defaults, and on plain rows with a cutout a request.
+    options = {} if tile else {"block_size": 1 << 20, "cache_type": "readahead"}
+    hdus = fits.open(url, use_fsspec=True, fsspec_kwargs=options)  # kept open
+
+    def astropy():
+        yield np.stack([hdus[1].section[y - 32 : y + 32, x - 32 : x + 32] for y, x in centers])
 
     loader = DataLoader(sl.FitsCutoutDataset(url, 64, centers_yx=centers), BATCH)
-    one_request = 384 << 10 if tile else 1 << 20  # holds all the rows or tiles of a cutout
-    tuned = astropy(block_size=one_request, cache_type="readahead")
-    peers = {"astropy": astropy(), "astropy, tuned blocks": tuned}
     # Each round gets a new version of the file, so that we gain nothing from tiles that were kept.
-    return Race(lambda: loader, peers, before=(folder / "mosaic.fits").touch)
+    return Race(lambda: loader, {"astropy": astropy}, before=(folder / "mosaic.fits").touch)
 
 
 for name, tile in ("plain", None), ("Rice rows", (1, 4096)), ("Rice squares", (64, 64)):
@@ -69,37 +68,45 @@ def stamps(folder):
     return Race(lambda: loader, {"astropy": astropy})
 
 
-def chunked(folder, rows):
+def chunked(folder, count, rows):
     def write(folder):
-        values = np.random.default_rng(0).normal(1000, 12, (2048, 64, 64)).astype(np.int16)
+        values = np.random.default_rng(0).integers(980, 1020, (count, 64, 64), np.int16)
         with h5py.File(folder / "rows.h5", "w") as file:
-            file.create_dataset("x", data=values, chunks=(rows, 64, 64), compression="gzip")
+            file.create_dataset("x", data=values, chunks=(rows, 64, 64), compression=1)
 
     return once(folder, write)
 
 
-def race_h5py(location, file, batches):
-    dataset, values = sl.Hdf5Dataset(location, {"x": "x"}, threads=1), h5py.File(file)["x"]
-    loader = DataLoader(dataset, batch_sampler=(batches := batches(dataset)))
-    return Race(
-        lambda: loader,
-        {"h5py": lambda: (np.stack([values[i] for i in batch]) for batch in batches)},
-    )
+def race_h5py(dataset, file, batches, a_round):
+    """Each round takes the next batches of the epoch, so that neither side has them cached."""
+    upcoming, values = itertools.cycle(batches), h5py.File(file)["x"]
+    chosen = list(itertools.islice(upcoming, a_round))
+    loader = DataLoader(dataset, batch_sampler=chosen)
+
+    def advance():
+        chosen[:] = itertools.islice(upcoming, a_round)
+
+    def peer():
+        return (np.stack([values[i] for i in batch]) for batch in chosen)
+
+    return Race(lambda: loader, {"h5py": peer}, before=advance)
 
 
-@row("remote", "shuffled gzip HDF5 rows at 20 ms", wall=True)
+@row("remote", "shuffled gzip HDF5 rows at 20 ms, open file", wall=True)
 def remote_rows(folder):
     import fsspec
 
-    url = f"{served(chunked(folder, 1))}/rows.h5"
+    url = f"{served(chunked(folder, 2048, 1))}/rows.h5"
     file = fsspec.open(url, block_size=64 << 10, cache_type="readahead").open()
-    return race_h5py(url, file, lambda _: [np.random.default_rng(1).permutation(2048)[:BATCH]])
+    batches = np.random.default_rng(1).permutation(2048).reshape(-1, BATCH).tolist()
+    return race_h5py(sl.Hdf5Dataset(url, {"x": "x"}), file, batches, 1)
 
 
-@row("hdf5", "gzip chunks of 32 rows, neighbour sampler")
+@row("hdf5", "gzip chunks of 32 rows, neighbour batches")
 def neighbours(folder):
-    path = chunked(folder, 32) / "rows.h5"
-    return race_h5py(path, path, lambda dataset: list(sl.NeighborBatchSampler(dataset, BATCH)))
+    path = chunked(folder, 16384, 32) / "rows.h5"
+    dataset = sl.Hdf5Dataset(path, {"x": "x"}, threads=1)
+    return race_h5py(dataset, path, sl.NeighborBatchSampler(dataset, BATCH), 32)
 
 
 def onto_gpu(folder, step):

@@ -1,9 +1,11 @@
 import itertools
 import pickle
 
+import h5py
 import numpy as np
 import pytest
 import torch
+from astropy.io import fits
 from torch.utils.data import DataLoader, StackDataset, Subset, random_split
 from toy import Toy
 
@@ -153,3 +155,16 @@ def test_a_state_of_other_settings_is_refused():
     state = sl.NeighborBatchSampler(Toy(8), 4).state_dict()
     with pytest.raises(sl.UsageError, match="batch_size 4, but this sampler has 2"):
         sl.NeighborBatchSampler(Toy(8), 2).load_state_dict(state)
+
+
+def test_a_batch_of_real_cutouts_or_rows_lies_in_few_tiles_or_chunks(tmp_path):
+    rng = np.random.default_rng(0)
+    centers = rng.integers(0, 512, (1024, 2))
+    fits.CompImageHDU(np.zeros((512, 512), np.int16)).writeto(tmp_path / "a.fits")  # a tile a row
+    cutouts = sl.FitsCutoutDataset(tmp_path / "a.fits", 8, centers_yx=centers)
+    heights = [np.ptp(centers[batch, 0]) for batch in sl.NeighborBatchSampler(cutouts, 32)]
+    assert np.median(heights) < 32
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=rng.random((256, 4)), chunks=(16, 4), compression="gzip")
+    sampler = sl.NeighborBatchSampler(sl.Hdf5Dataset(tmp_path / "a.h5", {"x": "x"}), 32)
+    assert {len({row // 16 for row in batch}) for batch in sampler} == {2}

@@ -32,7 +32,7 @@ def server(tmp_path):
         yield server
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def s3():
     with bucket("bytes") as made:
         yield made
@@ -255,3 +255,20 @@ def test_s3_objects_are_listed_and_read(s3):
         source.read(1_000_000, 10)
     with pytest.raises(sl.DataError, match="no such file"):
         opened(f"{s3.url}/missing.bin", **s3.options)
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, "ignore range"])
+def test_s3_faults_never_give_wrong_bytes(server, s3, tmp_path, fault):
+    (tmp_path / "bucket").mkdir()
+    DATA.tofile(tmp_path / "bucket/a.bin")
+    server.faults = [fault, None, fault] if fault != "ignore range" else [None, fault]
+    with opened("s3://bucket/a.bin", **s3.options | {"endpoint_url": server.url}) as source:
+        check_runs(source, [1_000_000], 5000)
+    assert not server.faults
+
+
+def test_denied_s3_credentials_are_in_no_error(server, s3):
+    server.always = 403
+    with pytest.raises(sl.DataError, match="denied") as caught:
+        opened("s3://bucket/a.bin", **s3.options | {"endpoint_url": server.url})
+    assert "dummy-" not in "".join(traceback.format_exception(caught.value))

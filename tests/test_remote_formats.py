@@ -134,9 +134,9 @@ def test_images_with_class_folders(store):
     assert (batch["label"].tolist(), dataset.classes) == ([0, 0, 1, 1], ["class0", "class1"])
 
 
-def test_a_spawned_worker_reads(store):
-    url = f"{store.url}/rice.fits"
-    dataset = sl.FitsCutoutDataset(url, 32, centers_yx=CENTERS, storage_options=store.options)
+def test_a_spawned_worker_reads(s3):
+    url = f"{s3.url}/rice.fits"
+    dataset = sl.FitsCutoutDataset(url, 32, centers_yx=CENTERS, storage_options=s3.options)
     same(whole(dataset, num_workers=1, multiprocessing_context="spawn")["image"], cutouts(CENTERS))
 
 
