@@ -10,6 +10,7 @@ from astropy.io import fits
 from astropy.nddata import Cutout2D
 from astropy.table import QTable, Table
 from astropy.wcs import WCS
+from servers import serving
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
@@ -191,3 +192,15 @@ def test_a_fits_catalogue_among_the_mosaics_is_not_one_of_them(tmp_path):
     Table({"ra": [150.0], "dec": [2.0]}).write(tmp_path / "objects.fits")
     dataset = sl.FitsCutoutDataset(tmp_path, 4, catalog=tmp_path / "objects.fits")
     assert (len(dataset), dataset.files) == (1, [tmp_path / "a.fits"])
+
+
+def test_remote_mosaics_are_matched_as_local_ones_are(tmp_path):
+    for k in range(40):  # more than are opened at once
+        write(tmp_path / f"{k:02}.fits", 150 + k / 10)
+    catalog = {"ra": 150 + np.arange(40)[::-1] / 10, "dec": np.full(40, 2.0)}
+    with serving(tmp_path) as server:
+        urls = [f"{server.url}/{k:02}.fits" for k in range(40)]
+        batch = everything(sl.FitsCutoutDataset(urls, 2, catalog=catalog, provenance=True))
+    assert batch["file"].tolist() == list(range(40))[::-1]
+    local = everything(sl.FitsCutoutDataset(tmp_path, 2, catalog=catalog))
+    np.testing.assert_array_equal(batch["image"], local["image"])

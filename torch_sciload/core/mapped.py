@@ -9,10 +9,11 @@ import mmap
 import os
 import signal
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
-from .jit import array_at, byteswap, copy_bytes, kernel, prefetch
+from .jit import array_at, byteswap, copy_bytes, kernel, prefetch, subkernel
 from .shared import Mapping
 from .source import Source, Stamp
 from .syscalls import Ints, swap_in_place
@@ -28,18 +29,52 @@ _libc = ctypes.PyDLL(None)  # its calls keep the GIL
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
-_files: dict[tuple[str, Stamp], Mapping] = {}
-_copying: dict[int, tuple[tuple[str, Stamp], Mapping] | None] = {}  # by thread; None once faulted
+
+class Mapped:
+    """Files that are mapped together, and are all `lost` if one of them shrinks under a copy."""
+
+    def __init__(self) -> None:
+        self.lost = False
+        self._mappings: list[tuple[Mapping, int]] = []
+
+    def add(self, source: Source) -> int:
+        """Map a local file, and return its address. Not every file system can: OSError."""
+        mapping = Mapping(source.handle, source.size, writable=False)
+        self._mappings.append((mapping, source.size))
+        return mapping.address
+
+    def guard(self, copy: Callable[..., object], *arguments: object) -> bool:
+        """Call ``copy``, which may touch the files. False if what it read there is not theirs."""
+        thread = threading.get_ident()
+        try:
+            with _lock:
+                if not _copying:
+                    _libc.sigaction(_SIGBUS, _ours, _theirs)
+                _copying[thread] = self
+            copy(*arguments)
+        finally:
+            with _lock:
+                if _copying.pop(thread, 0) != 0 and not _copying:
+                    _libc.sigaction(_SIGBUS, _theirs, None)
+        return not self.lost
+
+    def _blank(self) -> bool:
+        self.lost = True
+        places = ((mapping.address, size) for mapping, size in self._mappings)
+        return all(_libc.mmap(*place, mmap.PROT_READ, _ZEROS, -1, 0) != -1 for place in places)
+
+
+_files: dict[tuple[str, Stamp], tuple[Mapped, int]] = {}
+_copying: dict[int, Mapped | None] = {}  # by thread; None once faulted
 _lock = threading.Lock()
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_bus_error(_: int) -> None:
     """Runs on the thread that faulted, which then tries again. Ours hold no lock, nor the GIL."""
-    if (copy := _copying.get(threading.get_ident())) is not None:
-        (key, mapping), _copying[threading.get_ident()] = copy, None
-        _files.pop(key, None)
-        if _libc.mmap(mapping.address, key[1][0], mmap.PROT_READ, _ZEROS, -1, 0) != -1:
+    if (files := _copying.get(threading.get_ident())) is not None:
+        _copying[threading.get_ident()] = None
+        if files._blank():
             return
     _libc.sigaction(_SIGBUS, _theirs, None)  # the fault is not ours to mend
 
@@ -63,29 +98,19 @@ def read_runs(source: Source, runs: Ints, longest: int, width: int, flip: int) -
     """Like `Source.read_runs`, given its three arrays as rows. False if it must do the reading."""
     if source.handle < 0 or longest > _LONGEST_RUN or runs.shape[1] < _FEWEST_RUNS:
         return False
-    key, thread = (source.name, source.stamp), threading.get_ident()
-    if (mapping := _files.get(key)) is None:
+    key = source.name, source.stamp
+    if (found := _files.get(key)) is None or found[0].lost:
         if source.size > _LARGEST_FILE:
             return False
         try:
-            mapping = Mapping(source.handle, source.size, writable=False)
-        except OSError:  # not every file system can map
+            found = (file := Mapped()), file.add(source)
+        except OSError:
             return False
         if len(_files) >= _MOST_FILES:
             _files.clear()
-        _files[key] = mapping
-    try:
-        with _lock:
-            if not _copying:
-                _libc.sigaction(_SIGBUS, _ours, _theirs)
-            _copying[thread] = key, mapping
-        ahead = min(_AHEAD // longest, 32)
-        _copy(mapping.address, runs[0], runs[1], runs[2], ahead, width, flip)
-    finally:
-        with _lock:
-            if _copying.pop(thread, 0) != 0 and not _copying:
-                _libc.sigaction(_SIGBUS, _theirs, None)
-    return _files.get(key) is mapping  # which a fault on any thread ends
+        _files[key] = found
+    ahead = min(_AHEAD // longest, 32)
+    return found[0].guard(_copy, found[1], runs[0], runs[1], runs[2], ahead, width, flip)
 
 
 @kernel
@@ -97,11 +122,18 @@ def _copy(
             at = base + offsets[k + ahead]
             for line in range(at & -64, at + sizes[k + ahead], 64):
                 prefetch(line)
-        if k >= 0 and width == 4:  # the usual width, in one pass
-            stored = array_at(base + offsets[k], sizes[k] >> 2, np.uint32)
-            words = array_at(addresses[k], sizes[k] >> 2, np.uint32)
-            for i in range(len(words)):
-                words[i] = byteswap(stored[i]) ^ np.uint32(flip)
-        elif k >= 0:
-            copy_bytes(addresses[k], base + offsets[k], sizes[k])
-            swap_in_place(addresses[k], sizes[k], width, flip)
+        if k >= 0:
+            copy_swapped(addresses[k], base + offsets[k], sizes[k], width, flip)
+
+
+@subkernel
+def copy_swapped(target: int, source: int, size: int, width: int, flip: int) -> None:
+    """`copy_bytes`, then `swap_in_place`."""
+    if width == 4:  # the usual width, in one pass
+        stored = array_at(source, size >> 2, np.uint32)
+        words = array_at(target, size >> 2, np.uint32)
+        for i in range(len(words)):
+            words[i] = byteswap(stored[i]) ^ np.uint32(flip)
+    else:
+        copy_bytes(target, source, size)
+        swap_in_place(target, size, width, flip)

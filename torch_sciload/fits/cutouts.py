@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from ..core import threads
 from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, logger, output_dtypes
 from ..core.errors import DataError, UsageError
@@ -20,7 +21,7 @@ from .stacks import Fill, Group, Layout, Stacks, overlap
 
 if TYPE_CHECKING:
     from .coords import CoordsLike
-    from .sky import SkyMatcher
+    from .sky import Footprint, SkyMatcher
 
 _MOST_PIXELS = 1 << 31
 
@@ -139,25 +140,37 @@ class FitsCutoutDataset(SampleDataset):
         self._shapes, self._tiles = np.zeros((count, axes), np.int64), np.ones((count, axes), int)
         self._wcs, self._digests = np.zeros((2, count), np.int64)
         self.skipped_files = skipped = dict[str, str]()
-        for mosaic in range(count):
+        at_once = threads.WAITING_THREADS if self._bands.files.remote else 1
+        found: dict[int, Footprint | DataError] = {}
+
+        def look(mosaic: int) -> None:
             try:
                 with Group(self._bands, mosaic) as group:
                     layout = self._stacks.layout(group)
-                    shape = self._cut_shape(mosaic, layout)
-                    image = layout.first.images[band := layout.first_band]
-                    assert image is not None
+                    shape, band = self._cut_shape(mosaic, layout), layout.first_band
                     if matcher is not None and (file := group.files[band]):
-                        selector = self._bands.first_selectors[band]
-                        matcher.add(mosaic, footprint_of(file, selector))
+                        found[mosaic] = footprint_of(file, self._bands.first_selectors[band])
+            except DataError as error:
+                found[mosaic] = error
+                return
+            image, rows = layout.first.images[band], (1,) * (axes - 1) + shape[-1:]
+            self._tiles[mosaic] = ((image and image.tile_shape) or rows)[-axes:]
+            self._shapes[mosaic], self._wcs[mosaic] = shape, layout.wcs
+            self._digests[mosaic] = layout.digest
+
+        for mosaic in range(count):
+            if mosaic % at_once == 0:
+                threads.run(look, range(count)[mosaic : mosaic + at_once], at_once)
+            try:
+                if isinstance(result := found.pop(mosaic, None), DataError):
+                    raise result
+                if matcher is not None and result is not None:
+                    matcher.add(mosaic, result)
             except DataError as error:
                 if not self._skip:
                     raise
                 logger.warning("Skipping a mosaic: %s", error)
                 skipped[self._bands.path(mosaic)] = str(error)
-                continue
-            self._shapes[mosaic], self._wcs[mosaic] = shape, layout.wcs
-            self._digests[mosaic] = layout.digest
-            self._tiles[mosaic] = (image.tile_shape or (1,) * (axes - 1) + shape[-1:])[-axes:]
 
     def _cut_shape(self, mosaic: int, layout: Layout) -> tuple[int, ...]:
         """The lengths of the axes that are cut, which every output must share."""

@@ -1,5 +1,7 @@
 """Where images lie on the sky, by astropy's WCS: which covers an object, and whether two agree."""
 
+import os
+import threading
 import warnings
 from typing import Any
 
@@ -21,6 +23,11 @@ Floats = NDArray[np.float64]
 _LOOKUP_KEYWORDS = "CPDIS1", "CPDIS2", "D2IMDIS1", "D2IMDIS2", "AXISCORR"
 _PROBES = np.linspace(0, 1, 9)
 
+_lock = threading.Lock()  # all threads share the filters of warnings
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
 
 class Footprint:
     """The last two axes of an image, and their WCS.
@@ -32,8 +39,8 @@ class Footprint:
 
     def __init__(self, hdu: Hdu, source: Source, shape: tuple[int, ...]) -> None:
         self.where, self.shape, self.frame = hdu.where, shape[-2:], None
-        header = hdu.header()
-        with warnings.catch_warnings(action="ignore", category=AstropyWarning):
+        with _lock, warnings.catch_warnings(action="ignore", category=AstropyWarning):
+            header = hdu.header()
             try:
                 if any(keyword in header for keyword in _LOOKUP_KEYWORDS):
                     with fits.open(source.file(), memmap=False) as others:
