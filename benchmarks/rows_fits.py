@@ -223,7 +223,7 @@ def declare_wall(
     def race(folder: Path) -> Race:
         paths, (hdus, size) = paths_of(folder, data), SETS[data][2:]
         cores, peers = os.cpu_count() or 1, {}
-        paths *= 1 if cold else 8
+        paths *= 1 if cold else 4
         for count in 0, cores:
             kept = {"num_workers": count, "persistent_workers": count > 0}
             for name, read in list(readers().items())[2:]:

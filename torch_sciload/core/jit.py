@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,6 +70,19 @@ def on_demand(function: Callable[..., int]) -> Callable[[], int]:
             return build().address
 
     return address
+
+
+def _before_fork() -> None:
+    global_compiler_lock.acquire()  # or a child could inherit it held, by a thread that it lacks
+    # numba sets itself up for 0.3 s on a first call. Do it here, not in each worker of each epoch.
+    cpu_target.target_context.refresh()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def _operation(typer: Callable[..., Any]) -> Any:
