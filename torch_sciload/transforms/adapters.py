@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import UsageError
-from .base import Transform, images, like
+from .base import Transform, images, like, role_of
 
 
 class ToTVTensors(Transform):
@@ -16,7 +16,7 @@ class ToTVTensors(Transform):
 
     Args:
         images: The keys to mark as ``Image``, which v2 interpolates and recolours. By default
-            ``"image"``, and every float output whose samples have two axes or more.
+            ``"image"``, and every float output but a mask whose samples have two axes or more.
         masks: The keys to mark as ``Mask``, which v2 only moves. By default the other outputs
             whose samples have two axes or more.
 
@@ -45,6 +45,7 @@ class ToTVTensors(Transform):
         pictures = self.images
         if pictures is None:
             pictures = [k for k in rest if k == "image" or outputs[k].dtype.is_floating_point]
+            pictures = [k for k in pictures if role_of(k, outputs[k]) != "Mask"]
         masks = [key for key in rest if key not in pictures] if masks is None else masks
         for keys, mark in (pictures, tv_tensors.Image), (masks, tv_tensors.Mask):
             for key in keys:

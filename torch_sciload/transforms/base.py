@@ -5,13 +5,14 @@ import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..batching.ragged import RaggedBatch
 from ..core.errors import UsageError
 from ..core.samples import IN_SAMPLE_TRANSFORM, Sample, SampleTuple
-from .layout import Batch, sample_layout
+from .layout import Batch, find_axes, sample_layout, sample_ndim, sizes, spatial_names
 
 Keys = str | Sequence[Hashable] | None
 
@@ -22,7 +23,7 @@ class Part(NamedTuple):
     key: Any
     data: Batch  # always has the batch axis
     layout: str | None
-    mark: str | None  # the name of its tv_tensors type
+    role: str | None  # see `role_of`
 
 
 class Transform(nn.Module):
@@ -76,30 +77,34 @@ class Transform(nn.Module):
         )
 
     def _run(self, batch: Any, lone: bool) -> Any:
-        bare = isinstance(batch, (Tensor, RaggedBatch))
-        if bare:
-            outputs = chosen = {self.keys[0] if self.keys else "image": batch}
-        else:
-            outputs = as_outputs(batch)
-            chosen = {key: outputs[key] for key in self._choose(outputs, lone)}
-        top = max([_rank(value, False) for value in chosen.values()])
-        if lone and self.layout is not None and top == len(self.layout):
-            lone = False  # the caller has added a batch axis
-        if top + lone == 0:
-            raise UsageError(f"{type(self).__name__} needs a batch of arrays, not of numbers.")
-        if self.layout is not None:
-            sample_layout(self.layout, top + lone)
-
-        parts = [self._part(key, value, lone) for key, value in chosen.items()]
-        for key, data in self.transform_all(parts).items():
+        if isinstance(batch, (Tensor, RaggedBatch)):
+            key = self.keys[0] if self.keys else "image"
+            results = self._transformed({key: batch}, lone)
+            return results[key] if len(results) == 1 else tuple(results.values())
+        outputs = as_outputs(batch)
+        chosen = {key: outputs[key] for key in self._choose(outputs, lone)}
+        for key, value in self._transformed(chosen, lone).items():
             if key in outputs and key not in chosen:
                 raise UsageError(f"The batch already has an output {key!r}. Choose another name.")
-            result = data[0] if lone else data
-            marked = key in chosen and tv_mark(chosen[key]) and isinstance(result, Tensor)
-            outputs[key] = result.as_subclass(type(chosen[key])) if marked else result  # type: ignore[union-attr]
-        if bare and len(outputs) == 1:
-            return outputs[parts[0].key]
+            outputs[key] = value
         return like(batch, outputs)
+
+    def _transformed(self, chosen: dict[Any, Any], lone: bool) -> dict[Any, Any]:
+        if self.layout is not None:
+            top = max([_rank(value, False) for value in chosen.values()])
+            lone = lone and top != len(self.layout)  # else the caller has added a batch axis
+            sample_layout(self.layout, top + lone)
+        parts = [self._part(key, value, lone) for key, value in chosen.items()]
+        if len(parts) > 1 and self.moves_pixels and self.keys is None:
+            names = [spatial_names(part.layout, sample_ndim(part.data)) for part in parts]
+            shared_grid(parts, "".join([a for a in names[0] if all([a in n for n in names])]))
+        results: dict[Any, Any] = self.transform_all(parts)
+        if lone:
+            results = {key: data[0] for key, data in results.items()}
+        for key, value in chosen.items():
+            if type(value) is not Tensor and tv_mark(value):
+                results[key] = results[key].as_subclass(type(value))
+        return results
 
     def _choose(self, outputs: dict[Any, Any], lone: bool) -> list[Any]:
         name = type(self).__name__
@@ -110,32 +115,46 @@ class Transform(nn.Module):
                 if _rank(outputs.get(key), lone) < 1:
                     raise UsageError(
                         f"{name} was given the key {key!r}, but the outputs that hold arrays are "
-                        f"{[k for k, value in outputs.items() if _rank(value, lone) > 0]}."
+                        f"{images(outputs, lone, 1)}."
                     )
             return self.keys
-        found = images(outputs, lone, 2) or images(outputs, lone, 1)
         if not self.moves_pixels:
-            found = [key for key in found if not _is_mask(outputs[key])]
-            found = ["image"] if _rank(outputs.get("image"), lone) > 0 else found
-        alike = self.moves_pixels and found and _rank(outputs[found[0]], lone) > 1
-        if len(found) != 1 and not alike:
+            if _rank(outputs.get("image"), lone) > 0:
+                return ["image"]
+            outputs = {k: v for k, v in outputs.items() if role_of(k, v) != "Mask"} or outputs
+        lines = self.moves_pixels and len((self.layout or "HW").replace("C", "")) == 1
+        found = images(outputs, lone, 1 if lines else 2) or images(outputs, lone, 1)
+        if not found or (len(found) > 1 and not self.moves_pixels):
             raise UsageError(
                 f"{name} cannot tell which of {found or list(outputs)} to transform. "
                 "List them in keys=."
             )
+        for key, value in outputs.items() if self.moves_pixels else ():
+            if not lone and _rank(value, True) > 1 and len(value) != len(outputs[found[0]]):
+                raise UsageError(
+                    f"{found[0]!r} and {key!r} differ in their first axis, so this is no batch. "
+                    f"For one sample call {name}.per_sample; or list the images in keys=."
+                )
+            if not isinstance(value, (Tensor, RaggedBatch)) and _holds_image(value, 3 - lone):
+                raise UsageError(
+                    f"{name} would leave behind {key!r}, a {type(value).__name__}. Make each of "
+                    "its images a tensor with a key of its own, or list those to move in keys=."
+                )
         return found
 
     def _part(self, key: Any, value: Batch, lone: bool) -> Part:
-        layout, rank, mark = self.layout, _rank(value, lone), tv_mark(value)
+        layout, rank, role = self.layout, _rank(value, lone), role_of(key, value)
+        if rank == 0:
+            raise UsageError(f"{type(self).__name__} needs a batch of arrays, not of numbers.")
         if layout is not None and rank < len(layout):
             layout = layout.replace("C", "")
             layout = layout if len(layout) == rank else None
-        if lone and isinstance(value, RaggedBatch):
-            raise UsageError(f"{key!r} is a RaggedBatch inside one sample. Transform the batch.")
         if isinstance(value, Tensor):
-            value = value.as_subclass(Tensor) if mark else value
+            value = value.as_subclass(Tensor) if role and tv_mark(value) else value
             value = value[None] if lone else value
-        return Part(key, value, layout, mark)
+        elif lone:
+            raise UsageError(f"{key!r} is a RaggedBatch inside one sample. Transform the batch.")
+        return Part(key, value, layout, role)
 
 
 _COORDINATES = ("BoundingBoxes", "KeyPoints")
@@ -143,13 +162,45 @@ _COORDINATES = ("BoundingBoxes", "KeyPoints")
 
 def _rank(value: Any, lone: bool) -> int:
     """The number of axes of one sample; negative for what is no tensor."""
-    if isinstance(value, RaggedBatch):
-        return value.ndim
-    return value.ndim - (not lone) if isinstance(value, Tensor) else -2
+    if isinstance(value, Tensor):
+        return value.ndim - (not lone)
+    return value.ndim if isinstance(value, RaggedBatch) else -2
 
 
-def _is_mask(value: Batch) -> bool:
-    return value.dtype == torch.bool or tv_mark(value) == "Mask"
+def _holds_image(value: Any, ndim: int) -> bool:
+    """Whether there is a picture, or an array of ``ndim`` axes or more, anywhere in ``value``."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return value.ndim >= ndim
+    if isinstance(value, (list, tuple)):  # perhaps of samples
+        return any([_holds_image(item, 2) for item in value[:4]])
+    if isinstance(value, Mapping):
+        return any([_holds_image(item, ndim) for item in value.values()])
+    return _rank(value, True) > 1 or hasattr(value, "getbands")
+
+
+def role_of(key: Any, value: Any) -> str | None:
+    """An output's ``tv_tensors`` type, or else ``"Mask"`` if its name or its dtype says so."""
+    named = isinstance(key, str) and key.lower().rpartition("_")[2] in ("mask", "masks")
+    masks = named or getattr(value, "dtype", None) is torch.bool
+    return tv_mark(value) or ("Mask" if masks else None)
+
+
+def shared_grid(parts: list[Part], names: str | None) -> tuple[str, list[list[int]]]:
+    """The axes to work on, by default D, H and W, and their `sizes`, which all outputs share."""
+    first = parts[0]
+    names = names or spatial_names(first.layout, sample_ndim(first.data))
+    grids = [sizes(p.data, find_axes(names, p.layout, sample_ndim(p.data))) for p in parts]
+    for part, grid in zip(parts[1:], grids[1:]):
+        ours = grids[0] * (len(first.data) if isinstance(first.data, Tensor) else 1)
+        theirs = grid * (len(part.data) if isinstance(part.data, Tensor) else 1)
+        if ours != theirs:
+            counts = f"{len(ours)} samples", len(theirs)
+            a, b = next((pair for pair in zip(ours, theirs) if pair[0] != pair[1]), counts)
+            raise UsageError(
+                f"{first.key!r} and {part.key!r} cannot be kept aligned: their axes {names} "
+                f"measure {a} and {b}. List outputs on one pixel grid in keys=, and check layout=."
+            )
+    return names, grids[0]
 
 
 def tv_mark(value: Any) -> str | None:

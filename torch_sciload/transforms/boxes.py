@@ -45,7 +45,7 @@ def fill_boxes(
     batch: B, boxes: Tensor, axes: list[int], fill: Tensor, channel: int | None, inplace: bool
 ) -> B:
     """Set ``boxes``, which hold starts then stops within bounds, to a table from `per_channel`."""
-    if _kernel_fits(batch, inplace) and on_host(boxes, fill):
+    if _kernel_fits(batch, inplace, boxes, fill):
         return _fill_on_host(batch, boxes, axes, fill, channel, inplace, False)
 
     def dense(data: Tensor, boxes: Tensor, fill: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def fill_boxes_with_noise(
     """Set ``boxes`` to normal noise of a mean and deviation. Each device has its own generator."""
     device = batch.device
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
-    if _kernel_fits(batch, inplace) and on_host(boxes):  # draw only as much as the boxes hold
+    if _kernel_fits(batch, inplace, boxes):  # draw only as much as the boxes hold
         samples = list(batch) if isinstance(batch, RaggedBatch) else [batch[0]]
         depth = [np.prod([n for i, n in enumerate(s.shape) if i not in axes]) for s in samples]
         volume = np.diff(boxes.numpy(), axis=2).prod(-1).sum((1, 2)) * np.array(depth, np.int64)
@@ -88,9 +88,9 @@ def _blend(data: Tensor, mask: Tensor, fill: Tensor, inplace: bool) -> Tensor:
     return data
 
 
-def _kernel_fits(batch: Tensor | RaggedBatch, inplace: bool) -> bool:
-    parts = list(batch) if isinstance(batch, RaggedBatch) else [batch]
-    return on_host(*parts) and (not inplace or all(part.is_contiguous() for part in parts))
+def _kernel_fits(batch: Tensor | RaggedBatch, inplace: bool, *others: Tensor) -> bool:
+    parts = [batch] if isinstance(batch, Tensor) else list(batch)
+    return on_host(*parts, *others) and (not inplace or all(it.is_contiguous() for it in parts))
 
 
 def _fill_on_host(
@@ -103,23 +103,22 @@ def _fill_on_host(
     noise: bool,
 ) -> B:
     result: Any
-    if isinstance(batch, RaggedBatch):
-        sources = [sample.contiguous() for sample in batch]
-        targets = sources
+    # One row for a dense batch, or for each ragged sample: its two addresses, then its shape.
+    if isinstance(batch, Tensor):
+        source, shape = batch.contiguous(), tuple(batch.shape)
+        result = batch if inplace else tensors.empty(shape, batch.dtype)
+        targets, nbytes = [result], source.nbytes
+        rows = [(source.data_ptr(), result.data_ptr(), *shape[1:])]
+    else:
+        targets = sources = [sample.contiguous() for sample in batch]
         if not inplace:
             counts = [sample.numel() for sample in sources]
             flat = tensors.empty((sum(counts),), batch.dtype).split(counts)
             targets = [piece.view(sample.shape) for piece, sample in zip(flat, sources)]
-        result, shapes = batch if inplace else RaggedBatch(targets), batch.shapes
-    else:
-        sources = [cast(Tensor, batch).contiguous()]
-        result = batch if inplace else tensors.empty(sources[0].shape, batch.dtype)
-        targets, shapes = [result], [sources[0].shape[1:]]
-    # One row for a dense batch, or for each ragged sample: its two addresses, then its shape.
-    rows = [(s.data_ptr(), t.data_ptr(), *shape) for s, t, shape in zip(sources, targets, shapes)]
+        result, nbytes = batch if inplace else RaggedBatch(targets), sum(s.nbytes for s in sources)
+        rows = [(s.data_ptr(), t.data_ptr(), *s.shape) for s, t in zip(sources, targets)]
     # Noise is taken in order, and a few boxes written in place are not worth waking a thread.
-    work = 0 if noise else sum(source.nbytes for source in sources) // (8 if inplace else 1)
-    ndim = len(shapes[0])
+    work, ndim = 0 if noise else nbytes // (8 if inplace else 1), len(rows[0]) - 2
     columns = np.array([axes.index(i) if i in axes else -1 for i in range(ndim)])
     along = _NOISE if noise else _CONSTANT if channel is None else channel
     plan = np.array(rows), array(boxes), columns, words(fill), along

@@ -8,20 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
-from .base import Keys, Part, Transform
-from .draws import RandomTransform, shared_grid
+from .base import Keys, Part, Transform, shared_grid
+from .draws import RandomTransform
 from .fills import as_rows
-from .layout import (
-    Batch,
-    each,
-    find_axes,
-    on_host,
-    sample_ndim,
-    sizes,
-    spatial_names,
-    stacked,
-    to_device,
-)
+from .layout import Batch, each, find_axes, on_host, sample_ndim, sizes, stacked, to_device
 from .windows import read_windows, steps_of
 
 Size = int | Sequence[int]
@@ -51,30 +41,24 @@ def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) ->
         tensor([[0, 1],
                 [6, 7]])
     """
-    ndim = sample_ndim(batch)
-    axes = find_axes(spatial_names(layout, ndim), layout, ndim)
-    shape, corners = as_size(size, len(axes)), as_rows("corner", corner, batch, len(axes))
-    if corners.is_floating_point():
-        raise UsageError("corner counts pixels, so it must be integers.")
+    axes = find_axes(None, layout, sample_ndim(batch))
+    shape = as_size(size, len(axes))
 
     def dense(data: Tensor, corners: Tensor) -> Tensor:
         (grid,) = sizes(data, axes)
         room = [have - want for have, want in zip(grid, shape)]
         if min(room) < 0:
             raise UsageError(f"Cannot crop {shape} out of {grid}. Crop less, or pad first.")
+        if not on_host(corners):
+            most = to_device(torch.tensor(room, device="cpu"), corners.device)
+            corners = corners.clamp(min=0).minimum(most)
+        elif ((places := corners.numpy()) < 0).any() or (places > room).any():
+            raise UsageError(f"To crop {shape} out of {grid}, corners must be 0 to {room}.")
         steps = steps_of(grid)
-        if on_host(corners):
-            places = corners.numpy()
-            if ((places < 0) | (places > room)).any():
-                raise UsageError(f"To crop {shape} out of {grid}, corners must be 0 to {room}.")
-            rows = np.empty((len(places), 1 + len(axes)), np.int64)
-            rows[:, 0], rows[:, 1:] = places @ steps, steps
-            return read_windows(data, axes, torch.from_numpy(rows), shape)
-        most, step = to_device(torch.tensor([room, steps], device="cpu"), corners.device)
-        start = (corners.clamp(min=0).minimum(most) * step).sum(1, keepdim=True)
-        return read_windows(data, axes, torch.cat([start, step.expand(len(start), -1)], 1), shape)
+        basis = [[0, *steps], *[[step, *[0] * len(axes)] for step in steps]]
+        return read_windows(data, axes, shape, corners, basis)
 
-    return stacked(each(batch, dense, corners.long()))
+    return stacked(each(batch, dense, as_rows("corner", corner, batch, len(axes), whole=True)))
 
 
 class RandomCrop(RandomTransform):
@@ -95,7 +79,7 @@ class RandomCrop(RandomTransform):
     def draw(self, parts: list[Part]) -> Tensor:
         """``(N, axes)`` corners."""
         names, grid = shared_grid(parts, None)
-        room = grid - as_size(self.size, len(names)) + 1
+        room = np.array(grid) - as_size(self.size, len(names)) + 1
         u = self.stream.uniform(len(parts[0].data), len(names))
         return torch.from_numpy((u * room).astype(np.int64))
 
@@ -113,8 +97,7 @@ class CenterCrop(Transform):
         self.size = size
 
     def transform(self, part: Part) -> Batch:
-        ndim = sample_ndim(part.data)
-        axes = find_axes(spatial_names(part.layout, ndim), part.layout, ndim)
+        axes = find_axes(None, part.layout, sample_ndim(part.data))
         shape, grid = as_size(self.size, len(axes)), sizes(part.data, axes)
         if isinstance(part.data, Tensor) and grid == [shape]:
             return part.data

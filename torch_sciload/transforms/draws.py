@@ -16,15 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ..batching.ragged import RaggedBatch
-from ..core.errors import BatchError, UsageError
+from ..core.errors import UsageError
+from ..core.jit import kernel
 from .base import Keys, Part, Transform
-from .layout import Batch, find_axes, sample_ndim, sizes, spatial_names
+from .layout import Batch
 
 Floats = NDArray[np.float64]
 Range = float | tuple[float, float]
 
 _SLOTS, _SLOTS_PER_RANK = 1024, 64
+_WORD = np.dtype("<u4")
 
 
 class Stream:
@@ -53,7 +54,7 @@ class Stream:
         rank = self._rank()
         key: tuple[object, ...]
         if self.seed is None:  # torch seeds its own generator anew for each worker and epoch
-            key = (torch.empty((), dtype=torch.int64, device="cpu").random_().item(),)
+            key = (torch.randint(1 << 62, (), device="cpu").item(),)
         else:
             self.calls += 1
             key = (self.name, self.seed, self.calls)
@@ -63,7 +64,7 @@ class Stream:
                     self.worker = os.getpid(), int(count.add_(1))
                 key += worker.id, self.worker[1]
         data = hashlib.shake_128(repr((rank, key)).encode()).digest(4 * math.prod(shape))
-        return np.frombuffer(data, "<u4").reshape(shape) * 2.0**-32
+        return np.ndarray(shape, _WORD, data) * 2.0**-32
 
 
 class RandomTransform(Transform):
@@ -71,12 +72,15 @@ class RandomTransform(Transform):
 
     Args:
         seed: Makes the module repeat by itself. Without one it follows ``torch.manual_seed``.
+        axis_names: The axes that it acts on. Modules that differ in them draw independently.
     """
 
-    def __init__(self, keys: Keys, layout: str | None, seed: int | None) -> None:
+    def __init__(
+        self, keys: Keys, layout: str | None, seed: int | None, axis_names: str | None = None
+    ) -> None:
         super().__init__(keys, layout)
-        self.seed = seed if seed is None else int(seed)
-        self.stream = Stream(type(self).__name__, self.seed)
+        self.seed, self.axis_names = seed if seed is None else int(seed), axis_names
+        self.stream = Stream(type(self).__name__ + (axis_names or ""), self.seed)
 
     def draw(self, parts: list[Part]) -> Any:
         """The parameters for a batch, made on the host from its shape alone."""
@@ -102,29 +106,7 @@ class RandomTransform(Transform):
         self.stream.starts.fill_(starts)
 
 
-def shared_grid(parts: list[Part], names: str | None) -> tuple[str, NDArray[np.int64]]:
-    """The axes to work on, by default D, H and W, and their lengths, which all outputs share.
-
-    The lengths have one row for dense batches, and a row for each ragged sample.
-    """
-    first = parts[0]
-    names = names or spatial_names(first.layout, sample_ndim(first.data))
-    grids = [sizes(p.data, find_axes(names, p.layout, sample_ndim(p.data))) for p in parts]
-    for part, grid in zip(parts[1:], grids[1:]):
-        repeats = [1 if isinstance(p.data, RaggedBatch) else len(p.data) for p in (first, part)]
-        if grids[0] * repeats[0] != grid * repeats[1]:
-            ours, theirs = next(
-                ((a, b) for a, b in zip(grids[0] * repeats[0], grid * repeats[1]) if a != b),
-                (f"{len(first.data)} samples", len(part.data)),
-            )
-            raise BatchError(
-                f"One draw cannot serve {first.key!r} and {part.key!r}: their axes {names} measure "
-                f"{ours} and {theirs}. List outputs on one pixel grid in keys=."
-            )
-    return names, np.array(grids[0], np.int64)
-
-
-def as_range(name: str, value: Any, low: float, high: float) -> tuple[Any, Any]:
+def as_range(name: str, value: Any, low: float, high: float) -> tuple[float, float]:
     """A number or a ``(least, most)`` pair as a pair, within bounds."""
     pair = tuple(value) if np.ndim(value) else (value, value)
     finite = all(isinstance(number, Real) and math.isfinite(number) for number in pair)
@@ -141,26 +123,34 @@ def as_number(name: str, value: Any, low: float, high: float) -> Any:
     return as_range(name, value, low, high)[0]
 
 
-def between(bounds: tuple[float, float], uniform: Floats) -> Floats:
-    """Numbers in [0, 1) spread evenly over ``bounds``."""
-    return bounds[0] + (bounds[1] - bounds[0]) * uniform
-
-
-def box_extents(
-    grid: NDArray[np.int64], area: tuple[float, float], aspect: tuple[float, float], u: Floats
-) -> Floats:
-    """The sides of boxes that fit ``grid`` ``(..., axes)``, from ``u`` ``(..., 2)``.
+def draw_boxes(
+    u: Floats, grid: list[list[int]], area: tuple[float, float], aspect: tuple[float, float],
+    count: tuple[float, float] = (1, 1), p: float = 1,
+) -> NDArray[np.int64]:  # fmt: skip
+    """``(N, regions, 2, axes)`` starts and stops within ``grid``, from ``(N, regions, 4 + axes)``.
 
     ``area`` is a fraction of the whole. ``aspect``, the last side over the one before it, gives
-    way where the box would not fit, so that the area is always as drawn.
+    way where the box would not fit, so that the area is always as drawn. A sample has boxes with
+    chance ``p``, and those beyond its ``count`` are empty.
     """
-    side = between(area, u[..., 0]) ** (1 / grid.shape[-1])
-    extents: Floats = side[..., None] * grid
-    if grid.shape[-1] > 1:
-        ratio = aspect[0] * (aspect[1] / aspect[0]) ** u[..., 1]
-        skew = np.sqrt(ratio * grid[..., -2] / np.maximum(grid[..., -1], 1))
-        side += 1e-12
-        skew = np.minimum(np.maximum(skew, side), 1 / side)
-        extents[..., -1] *= skew
-        extents[..., -2] /= skew
-    return extents
+    boxes = np.empty((*u.shape[:2], 2, len(grid[0])), np.int64)
+    _boxes(u, np.array(grid), np.array((*area, *aspect, *count, p), float), boxes)
+    return boxes
+
+
+@kernel
+def _boxes(uniform: Any, grid: Any, options: Any, boxes: Any) -> None:
+    smallest, largest, narrowest, widest, least, most, p = options
+    axes = grid.shape[1]
+    for n, region in np.ndindex(uniform.shape[:2]):
+        u, first, lengths = uniform[n, region], uniform[n, 0], grid[n % len(grid)]
+        used = first[0] < p and region < least + int(first[1] * (most - least + 1))
+        side, skew = (smallest + (largest - smallest) * u[2]) ** (1 / axes), 1.0
+        if axes > 1:
+            ratio = narrowest * (widest / narrowest) ** u[3] * lengths[-2] / max(lengths[-1], 1)
+            skew = min(max(math.sqrt(ratio), side + 1e-12), 1 / (side + 1e-12))
+        for i, length in enumerate(lengths):
+            fraction = side * skew if i == axes - 1 else side / skew if i == axes - 2 else side
+            extent = min(max(round(fraction * length), int(largest > 0)), length) if used else 0
+            start = int(u[4 + i] * (length - extent + 1))
+            boxes[n, region, 0, i], boxes[n, region, 1, i] = start, start + extent

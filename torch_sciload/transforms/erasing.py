@@ -1,17 +1,17 @@
 """Erasing regions: given ones, by the rules of DALI's operator, or random ones."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
-from .base import Keys, Part, Transform, for_part, named_keys
+from .base import Keys, Part, Transform, for_part, named_keys, shared_grid
 from .boxes import box_mask, fill_boxes, fill_boxes_with_noise
-from .draws import RandomTransform, Range, as_number, as_range, box_extents, shared_grid
+from .draws import RandomTransform, Range, as_number, as_range, draw_boxes
 from .fills import fill_for
 from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes
 from .regions import boxes_of
@@ -103,23 +103,16 @@ class Erase(Transform):
         *,
         keys: Keys = None,
         layout: str | None = None,
-        axes: Sequence[int] | None = None,
-        axis_names: str | None = None,
         fill_value: Any = 0,
-        normalized: bool = False,
-        normalized_anchor: bool = False,
-        normalized_shape: bool = False,
-        centered_anchor: bool = False,
-        inplace: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(named_keys(keys, fill_value), layout)
-        self.anchor, self.shape, self.fill_value = anchor, shape, fill_value
-        self.axes, self.axis_names, self.inplace = axes, axis_names, inplace
-        self.normalized, self.centered_anchor = normalized, centered_anchor
-        self.normalized_anchor, self.normalized_shape = normalized_anchor, normalized_shape
+        inspect.signature(erase).bind(None, anchor, shape, **options)
+        self.anchor, self.shape, self.fill_value, self.options = anchor, shape, fill_value, options
 
     def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
-        if self.axes is not None and len({sample_ndim(part.data) for part in parts}) > 1:
+        ranks = {sample_ndim(part.data) for part in parts}
+        if self.options.get("axes") is not None and len(ranks) > 1:
             raise UsageError("axes= would mean different axes in these outputs. Use axis_names=.")
         return {
             part.key: erase(
@@ -127,14 +120,8 @@ class Erase(Transform):
                 self.anchor,
                 self.shape,
                 layout=part.layout,
-                axes=self.axes,
-                axis_names=self.axis_names,
                 fill_value=for_part(self.fill_value, part, parts, 0),
-                normalized=self.normalized,
-                normalized_anchor=self.normalized_anchor,
-                normalized_shape=self.normalized_shape,
-                centered_anchor=self.centered_anchor,
-                inplace=self.inplace,
+                **self.options,
             )
             for part in parts
         }
@@ -179,7 +166,7 @@ class RandomErase(RandomTransform):
         inplace: bool = False,
         seed: int | None = None,
     ) -> None:
-        super().__init__(named_keys(keys, fill_value), layout, seed)
+        super().__init__(named_keys(keys, fill_value), layout, seed, axis_names)
         self.p = as_number("p", p, 0, 1)
         self.count = as_range("count", count, 0, math.inf)
         if any(number != int(number) for number in self.count):
@@ -188,28 +175,14 @@ class RandomErase(RandomTransform):
         self.aspect = as_range("aspect", aspect, 1e-6, 1e6)
         as_number("the deviation of noise", noise[1], 0, math.inf)
         self.fill_value, self.noise, self.mask_key = fill_value, noise, mask_key
-        self.axis_names, self.inplace = axis_names, inplace
+        self.inplace = inplace
 
     def draw(self, parts: list[Part]) -> tuple[str, Tensor, int]:
         """The axes, int64 ``(N, regions, 2, axes)`` starts and stops, and a seed for noise."""
         names, grid = shared_grid(parts, self.axis_names)
-        least, most = map(int, self.count)
-        u = self.stream.uniform(len(parts[0].data), most, 4 + len(names))
-        grid = grid[:, None]
-        extents = np.rint(box_extents(grid, self.area, self.aspect, u[..., 2:4]))
-        extents = np.minimum(np.maximum(extents, self.area[1] > 0), grid)
-        if self.p < 1:
-            extents *= u[:, :1, :1] < self.p
-        if least < most:
-            extents *= np.arange(most)[:, None] < least + (u[:, :1, 1:2] * (most - least + 1)) // 1
-        boxes = np.empty((len(u), most, 2, len(names)), np.int64)
-        boxes[:, :, 0] = u[..., 4:] * (grid - extents + 1)
-        boxes[:, :, 1] = boxes[:, :, 0] + extents
-        return (
-            names,
-            torch.from_numpy(boxes),
-            int.from_bytes(u[:1, :1, 1:3].tobytes()) % (2**61 - 1),
-        )
+        u = self.stream.uniform(len(parts[0].data), int(self.count[1]), 4 + len(names))
+        boxes = draw_boxes(u, grid, self.area, self.aspect, self.count, self.p)
+        return names, torch.from_numpy(boxes), int.from_bytes(u.tobytes()[8:24]) % (2**61 - 1)
 
     def apply_draw(self, parts: list[Part], drawn: tuple[str, Tensor, int]) -> dict[Any, Batch]:
         names, boxes, seed = drawn
@@ -228,20 +201,16 @@ class RandomErase(RandomTransform):
                     f"Cannot fill {part.key!r}, which is {data.dtype}, with {value!r}. Float data "
                     "takes 'noise'; give other keys a number, in a mapping of keys to fills."
                 )
-        return results | self._mask(parts, names, boxes)
+        return results if self.mask_key is None else results | self._mask(parts, names, boxes)
 
     def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
         results = super().transform_all(parts)
-        if self.training or self.mask_key is None:
-            return results
-        names = shared_grid(parts, self.axis_names)[0]  # the batch keeps its outputs in eval()
-        return results | self._mask(
-            parts, names, torch.zeros(1, 0, 2, len(names), dtype=torch.long)
-        )
+        if not self.training and self.mask_key is not None:  # the batch keeps its outputs
+            names = shared_grid(parts, self.axis_names)[0]
+            results |= self._mask(parts, names, torch.zeros(1, 0, 2, len(names), dtype=torch.long))
+        return results
 
     def _mask(self, parts: list[Part], names: str, boxes: Tensor) -> dict[Any, Batch]:
-        if self.mask_key is None:
-            return {}
         if any(part.key == self.mask_key for part in parts):
             raise UsageError(f"mask_key={self.mask_key!r} is also erased in. Choose another name.")
         axes = find_axes(names, parts[0].layout, sample_ndim(parts[0].data))

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from ..core import tensors
 from ..core.errors import UsageError
-from .layout import Batch, find_axes, on_host, sample_layout, sample_ndim, sizes, to_device
+from .layout import (
+    Batch,
+    find_axes,
+    on_host,
+    remembered,
+    sample_layout,
+    sample_ndim,
+    sizes,
+    to_device,
+)
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -25,8 +34,15 @@ def as_tensor(values: Any) -> Tensor:
 
 def fill_for(value: Any, batch: Batch, layout: str | None) -> tuple[Tensor, int | None]:
     """A ``fill_value`` in the batch's dtype, as `per_channel` gives it."""
+    if type(value) is int:
+        return _constant(value, batch.dtype), None
     value = 0 if isinstance(value, (list, tuple)) and not value else value
     return per_channel("fill_value", _fill_values(value, batch.dtype), batch, layout or None)
+
+
+@remembered
+def _constant(value: int, dtype: torch.dtype) -> Tensor:
+    return _fill_values([[value]], dtype)
 
 
 def _fill_values(value: Any, dtype: torch.dtype) -> Tensor:
@@ -35,7 +51,7 @@ def _fill_values(value: Any, dtype: torch.dtype) -> Tensor:
     A value that does not fit raises. One that is on a device cannot be looked at, and saturates.
     """
     if isinstance(value, Tensor) and (value.dtype == dtype or not on_host(value)):
-        return _saturate(value, dtype)
+        return saturate(value, dtype)
     try:
         if isinstance(value, Tensor):
             value = value.detach()
@@ -69,7 +85,8 @@ def _fitting(value: Any, dtype: torch.dtype) -> Any:
     return int(value)
 
 
-def _saturate(value: Tensor, dtype: torch.dtype) -> Tensor:
+def saturate(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """``value`` as ``dtype``, with fractions cut, and stopping at the limits of an integer."""
     if value.dtype == dtype or dtype.is_floating_point or dtype.is_complex:
         return value.to(dtype)
     low, high = _limits(dtype)
@@ -121,13 +138,16 @@ def choose(where: Tensor, fill: Tensor, batch: Tensor) -> Tensor:
     return result if result.dtype == batch.dtype else result.view(batch.dtype)
 
 
-def as_rows(name: str, values: Any, batch: Batch, *row: int) -> Tensor:
+def as_rows(name: str, values: Any, batch: Batch, *row: int, whole: bool = False) -> Tensor:
     """Parameters with the shape ``row``, shared or one for each sample, as ``(1 or N, *row)``."""
     rows = as_tensor(values)
     rows = rows[None] if rows.ndim == len(row) else rows
-    if rows.shape[1:] != row or len(rows) not in (1, len(batch)):
+    shape = tuple(rows.shape)
+    if shape != (1, *row) and shape != (len(batch), *row):
         raise UsageError(
             f"{name} must have shape {row}, or {(len(batch), *row)} to give each sample its own, "
-            f"but has {tuple(rows.shape)}."
+            f"but has {shape}."
         )
-    return rows
+    if whole and rows.is_floating_point():
+        raise UsageError(f"{name} is {rows.dtype}. Give integers.")
+    return rows.long() if whole else rows

@@ -9,7 +9,7 @@ from ..core.errors import UsageError
 from .base import Keys, Part
 from .draws import RandomTransform, as_number
 from .fills import as_rows
-from .layout import B, Batch, each, find_axes, sample_ndim, spatial_names, to_device
+from .layout import B, Batch, each, find_axes, remembered, sample_ndim, spatial_names, to_device
 from .windows import read_windows, steps_of
 
 
@@ -27,26 +27,30 @@ def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str |
         tensor([[3, 2, 1],
                 [4, 5, 6]])
     """
-    ndim = sample_ndim(batch)
-    axes = find_axes(axis_names or spatial_names(layout, ndim), layout, ndim)
-    if len(axes) > 3:
-        raise UsageError(f"axis_names={axis_names!r} names more than three axes. Flip twice.")
-    # Later axes are read along, unflipped, so that the batch need not be rearranged first.
-    trailing = list(range(min(axes), ndim))
-    read = trailing if len(trailing) <= 3 else sorted(axes)
-    places = [1 << axes.index(axis) if axis in axes else 0 for axis in read]
+    axes = find_axes(axis_names, layout, sample_ndim(batch))
+    if not 0 < len(axes) <= 3:
+        raise UsageError(f"axis_names={axis_names!r} must name one to three axes.")
 
     def dense(data: Tensor, flags: Tensor) -> Tensor:
-        shape, table = [data.shape[axis + 1] for axis in read], []
-        for case in range(1 << len(axes)):
-            steps = [-s if case & bit else s for s, bit in zip(steps_of(shape), places)]
-            table.append([sum([-s * (n - 1) for s, n in zip(steps, shape) if s < 0]), *steps])
-        cases = flags[:, 0].long()
-        for i in range(1, len(axes)):
-            cases = cases.add(flags[:, i], alpha=1 << i)
-        return read_windows(data, read, _look_up(table, cases), shape)
+        read, shape, basis = _reversals(data.shape, *axes)
+        return read_windows(data, read, shape, flags, basis)
 
     return each(batch, dense, as_rows("flipped", flipped, batch, len(axes)).bool())
+
+
+@remembered
+def _reversals(size: torch.Size, *axes: int) -> tuple[list[int], list[int], list[list[int]]]:
+    """The axes to read, their lengths, and a basis with a row that reverses each of ``axes``."""
+    # Later axes are read along, unflipped, so that the batch need not be rearranged first.
+    trailing = list(range(min(axes), len(size) - 1))
+    read = trailing if len(trailing) <= 3 else sorted(axes)
+    shape = [size[axis + 1] for axis in read]
+    steps = steps_of(shape)
+    basis = [[0, *steps]]
+    for axis in axes:
+        step = steps[read.index(axis)]
+        basis.append([step * (size[axis + 1] - 1), *[-2 * step * (axis == it) for it in read]])
+    return read, shape, basis
 
 
 def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None) -> B:
@@ -65,10 +69,7 @@ def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None
                  [1, 3]]])
     """
     axes = find_axes("HW", layout, sample_ndim(batch))
-    cases = as_rows("turns", turns, batch)
-    if cases.is_floating_point():
-        raise UsageError("turns counts quarter turns, so it must be integers.")
-    cases = cases.long() % 4
+    cases = as_rows("turns", turns, batch, whole=True) % 4
     if mirror is not None:
         cases = cases + 4 * to_device(as_rows("mirror", mirror, batch).bool(), cases.device)
 
@@ -79,13 +80,10 @@ def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None
         table = [[0, w, 1], [w - 1, -1, w], [h * w - 1, -w, -1], [(h - 1) * w, 1, -w]]
         table += [[at + (n - 1) * dx, dy, -dx] for (at, dy, dx), n in zip(table, (w, h, w, h))]
         odd = h != w and (turns if isinstance(turns, int) else int(cases)) % 2
-        return read_windows(data, axes, _look_up(table, cases), (w, h) if odd else (h, w))
+        chosen = cases[:, None] == torch.arange(8, device=cases.device)
+        return read_windows(data, axes, (w, h) if odd else (h, w), chosen, [[0, 0, 0], *table])
 
     return each(batch, dense, cases)
-
-
-def _look_up(table: list[list[int]], cases: Tensor) -> Tensor:
-    return to_device(torch.tensor(table, device="cpu"), cases.device).index_select(0, cases)
 
 
 def _not_square(height: int, width: int) -> UsageError:
@@ -112,13 +110,13 @@ class RandomFlip(RandomTransform):
         layout: str | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(keys, layout, seed)
-        self.p, self.axis_names = as_number("p", p, 0, 1), axis_names
+        super().__init__(keys, layout, seed, axis_names)
+        self.p = as_number("p", p, 0, 1)
 
     def draw(self, parts: list[Part]) -> tuple[str, Tensor]:
         """The axes, and ``(N, axes)`` bools."""
         names = self.axis_names or max(
-            (spatial_names(part.layout, sample_ndim(part.data)) for part in parts), key=len
+            [spatial_names(part.layout, sample_ndim(part.data)) for part in parts], key=len
         )
         return names, torch.from_numpy(self.stream.uniform(len(parts[0].data), len(names)) < self.p)
 

@@ -7,14 +7,19 @@ pixel is, which keeps it in step with a mask. Elsewhere it is a weighted mean of
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
+from ..core.jit import subkernel
 from .base import Part, for_part
+from .fills import saturate
 from .layout import working_dtype
 
 Mode = str | Mapping[Any, str] | None
+
+_MODES: dict[Any, str] = {"Mask": "nearest", "Image": "bilinear", "Video": "bilinear"}
 
 
 def interpolates(mode: str | None, dtype: torch.dtype) -> bool:
@@ -29,15 +34,17 @@ def mode_for(mode: Mode, part: Part, parts: list[Part]) -> str | None:
     chosen = for_part(mode, part, parts, None)
     if chosen == "bilinear" and isinstance(mode, str) and len(parts) > 1:
         chosen = None
-    return chosen or {"Mask": "nearest", "Image": "bilinear", "Video": "bilinear"}.get(
-        part.mark or ""
-    )
+    return chosen or _MODES.get(part.role)
 
 
 def in_floats(planes: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Call ``function`` on float32 or float64, and round its result to the dtype of ``planes``."""
-    result = function(planes.to(working_dtype(planes.dtype)))
-    return (result if planes.is_floating_point() else result.round()).to(planes.dtype)
+    if (dtype := working_dtype(planes.dtype)) == planes.dtype:
+        return function(planes)
+    result = function(planes.to(dtype))
+    result = result if planes.is_floating_point() else result.round()
+    # Only 64-bit integers can be rounded past their limits.
+    return saturate(result, planes.dtype) if planes.dtype.itemsize == 8 else result.to(planes.dtype)
 
 
 def around_blanks(planes: Tensor, nearest: Tensor, smooth: Callable[[Tensor], Tensor]) -> Tensor:
@@ -45,3 +52,17 @@ def around_blanks(planes: Tensor, nearest: Tensor, smooth: Callable[[Tensor], Te
     finite = planes.isfinite()
     total, weight = smooth(planes.where(finite, 0)), smooth(finite.to(planes.dtype))
     return (total / weight.clamp(min=1e-20)).where(nearest.isfinite(), nearest)
+
+
+@subkernel
+def mean_of_finite(source: Any, nearest: Any, wy: Any, wx: Any) -> float:
+    """One pixel by the rule for NaN, from the corner of ``source`` and a weight for each offset."""
+    if nearest - nearest != 0:
+        return np.float64(nearest)
+    total = weights = 0.0
+    for y in range(len(wy)):
+        for x in range(len(wx)):
+            if source[y, x] - source[y, x] == 0:
+                weight = np.float64(wy[y]) * wx[x]
+                total, weights = total + weight * source[y, x], weights + weight
+    return total / weights

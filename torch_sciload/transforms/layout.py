@@ -1,8 +1,10 @@
 """Which axis of a sample is which, and the few things that every transform asks of a batch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,19 +15,32 @@ from ..core.errors import UsageError
 
 Batch = Tensor | RaggedBatch
 B = TypeVar("B", bound=Batch)
+F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_LAYOUTS = {1: "W", 2: "HW", 3: "CHW"}
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORD_LIKE = {width: np.empty(0, f"i{width}") for width in WORDS}  # names a kernel's word
+
+
+def remembered(function: F) -> F:
+    """Cache a function of a few small values, out of a compiler's sight. Never edit its results."""
+    cached = functools.lru_cache(256)(function)
+
+    @functools.wraps(function)
+    def look_up(*arguments: Any) -> Any:
+        return (function if torch.compiler.is_compiling() else cached)(*arguments)
+
+    return cast(F, look_up)
 
 
 def sample_ndim(batch: Batch) -> int:
     """The number of axes of one sample."""
+    if isinstance(batch, Tensor) and (ndim := batch.ndim):
+        return ndim - 1
     if isinstance(batch, RaggedBatch):
         return batch.ndim
-    if not isinstance(batch, Tensor) or batch.ndim == 0:
-        found = "a 0-D tensor" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
-        raise UsageError(f"Expected an (N, ...) tensor or a RaggedBatch, but got {found}.")
-    return batch.ndim - 1
+    found = "a 0-D tensor" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
+    raise UsageError(f"Expected an (N, ...) tensor or a RaggedBatch, but got {found}.")
 
 
 def sample_layout(layout: str | None, ndim: int) -> str:
@@ -47,8 +62,10 @@ def sample_layout(layout: str | None, ndim: int) -> str:
     return layout
 
 
-def find_axes(names: str, layout: str | None, ndim: int) -> list[int]:
-    """The axes of one sample that the letters of ``names`` stand for."""
+@remembered
+def find_axes(names: str | None, layout: str | None, ndim: int) -> list[int]:
+    """The axes of one sample that the letters of ``names`` stand for, or `spatial_names`."""
+    names = spatial_names(layout, ndim) if names is None else names
     layout = sample_layout(layout, ndim)
     for name in names:
         if name not in layout:
@@ -58,6 +75,7 @@ def find_axes(names: str, layout: str | None, ndim: int) -> list[int]:
     return [layout.index(name) for name in names]
 
 
+@remembered
 def spatial_names(layout: str | None, ndim: int) -> str:
     """Those of D, H and W that the samples have."""
     names = sample_layout(layout, ndim)
@@ -66,20 +84,20 @@ def spatial_names(layout: str | None, ndim: int) -> str:
 
 def sizes(batch: Batch, axes: Sequence[int]) -> list[list[int]]:
     """The lengths of ``axes``: one row for a dense batch, or a row for each ragged sample."""
-    shapes = batch.shapes if isinstance(batch, RaggedBatch) else [batch.shape[1:]]
+    shapes = [tuple(batch.shape)[1:]] if isinstance(batch, Tensor) else batch.shapes
     return [[shape[axis] for axis in axes] for shape in shapes]
 
 
 def each(batch: B, function: Callable[..., Tensor], *rows: Any) -> B:
     """``function(dense batch, *rows)``. A ragged sample goes alone, with its row of each."""
-    if isinstance(batch, RaggedBatch):
-        parts = [
-            function(sample[None], *[row if len(row) == 1 else row[i : i + 1] for row in rows])[0]
-            for i, sample in enumerate(batch)
-        ]
-        return cast(B, RaggedBatch(parts))
     sample_ndim(batch)
-    return cast(B, function(batch, *rows))
+    if isinstance(batch, Tensor):
+        return function(batch, *rows)  # type: ignore[return-value]
+    parts = [
+        function(sample[None], *[row if len(row) == 1 else row[i : i + 1] for row in rows])[0]
+        for i, sample in enumerate(batch)
+    ]
+    return cast(B, RaggedBatch(parts))
 
 
 def stacked(batch: Batch) -> Tensor:
@@ -106,20 +124,17 @@ def on_host(*tensors: Tensor) -> bool:
         return False
     if torch._C._are_functorch_transforms_active():
         return False
-    recording = torch.is_grad_enabled()
-    return all(
-        type(t) is Tensor
-        and t.is_cpu
-        and t.numel()
-        and not (t.is_complex() or (recording and t.requires_grad))
-        for t in tensors
-    )
+    for t in tensors:
+        if type(t) is not Tensor or not (t.is_cpu and t.numel()) or t.dtype.is_complex:
+            return False
+        if t.is_neg() or (t.requires_grad and torch.is_grad_enabled()):
+            return False
+    return True
 
 
 def launch(work: Callable[[int, int], object], count: int, nbytes: int) -> None:
     """Share ``count`` items among torch's number of threads, as calls of ``work(first, last)``."""
-    workers = torch.get_num_threads()
-    if workers == 1 or nbytes < 2 * threads.PIECE_BYTES:
+    if nbytes < 2 * threads.PIECE_BYTES or (workers := torch.get_num_threads()) == 1:
         work(0, count)
     else:
         pieces = threads.split(count, nbytes, workers)

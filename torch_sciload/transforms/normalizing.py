@@ -14,7 +14,7 @@ from ..core.jit import kernel
 from .base import Keys, Part, Transform, named_keys
 from .fills import as_tensor, per_channel, spread
 from .layout import B, Batch, array, each, launch, on_host, sample_ndim, working_dtype
-from .statistics import METHODS, sample_statistics
+from .statistics import check_method, sample_statistics
 
 
 def normalize(batch: B, mean: Any, std: Any, *, layout: str | None = None) -> B:
@@ -115,8 +115,7 @@ class Normalize(Transform):
             )
         if mean is not None and (method or per_channel):
             raise UsageError("method= and per_channel= measure each sample. Drop mean= and std=.")
-        if method not in (None, *METHODS):
-            raise UsageError(f"method={method!r} is not one of {METHODS}.")
+        check_method(method or "mean_std", percentiles)
         if method != "percentile" and tuple(percentiles) != (1, 99):
             raise UsageError("percentiles= needs method='percentile'.")
         # Not buffers: model.half() would round them.

@@ -11,11 +11,11 @@ from torch import Tensor
 from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
-from .base import Keys, Part, Transform
+from .base import Keys, Part, Transform, shared_grid
 from .crops import Size, as_size
-from .draws import RandomTransform, Range, as_range, box_extents, shared_grid
+from .draws import RandomTransform, Range, as_range, draw_boxes
 from .fills import as_rows
-from .interpolation import Mode, around_blanks, in_floats, interpolates, mode_for
+from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
 from .layout import (
     Batch,
     array,
@@ -58,9 +58,7 @@ def resize(
     """
     axes, shape = find_axes("HW", layout, sample_ndim(batch)), as_size(size, 2)
     dtype = working_dtype(batch.dtype) if interpolates(mode, batch.dtype) else None
-    boxes = [] if box is None else [as_rows("box", box, batch, 4)]
-    if boxes and boxes[0].is_floating_point():
-        raise UsageError("box counts pixels, so it must be integers.")
+    boxes = [] if box is None else [as_rows("box", box, batch, 4, whole=True)]
 
     def dense(data: Tensor, boxes: Tensor | None = None) -> Tensor:
         taps = []
@@ -74,7 +72,7 @@ def resize(
                 span = (
                     torch.tensor([[0, length]], device="cpu") if boxes is None else boxes[:, i::2]
                 )
-                taps.append(_taps(span.long(), length, shape[i], dtype))
+                taps.append(_taps(span, length, shape[i], dtype))
 
         def move(planes: Tensor) -> Tensor:
             return _resample(planes, taps[0], taps[1], dtype is not None)
@@ -198,10 +196,8 @@ def _filter(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any, rows: 
         for y in range(height if spoiled else 0):
             for x in range(width):
                 if target[y, x] - target[y, x] != 0:
-                    nearest = source[ys[0][m, y], xs[0][m, x]]
-                    if nearest - nearest == 0:
-                        nearest = _mean_of_finite(source[y0[y] :, x0[x] :], wy[:, y], wx[:, x])
-                    target[y, x] = nearest
+                    corner, nearest = source[y0[y] :, x0[x] :], source[ys[0][m, y], xs[0][m, x]]
+                    target[y, x] = mean_of_finite(corner, nearest, wy[:, y], wx[:, x])
 
 
 @kernel
@@ -214,17 +210,6 @@ def _across(rows: Any, x0: Any, wx: Any, taps: int, t0: Any, t1: Any, t2: Any, t
             a, b = a + w * rows[0, i], b + w * rows[1, i]
             c, d = c + w * rows[2, i], d + w * rows[3, i]
         t0[x], t1[x], t2[x], t3[x] = a, b, c, d
-
-
-@kernel
-def _mean_of_finite(source: Any, wy: Any, wx: Any) -> float:
-    total = weights = 0.0
-    for y in range(len(wy)):
-        for x in range(len(wx)):
-            if source[y, x] - source[y, x] == 0:
-                weight = np.float64(wy[y]) * wx[x]
-                total, weights = total + weight * source[y, x], weights + weight
-    return total / weights
 
 
 class Resize(Transform):
@@ -271,15 +256,15 @@ class RandomResizedCrop(RandomTransform):
     ) -> None:
         super().__init__(keys, layout, seed)
         self.size, self.mode = as_size(size, 2), mode
-        self.area, self.aspect = as_range("area", area, 0, 1), as_range("aspect", aspect, 1e-6, 1e6)
+        self.area = as_range("area", area, 1e-12, 1)
+        self.aspect = as_range("aspect", aspect, 1e-6, 1e6)
 
     def draw(self, parts: list[Part]) -> Tensor:
         """``(N, 4)`` boxes."""
         grid = shared_grid(parts, "HW")[1]
-        u = self.stream.uniform(len(parts[0].data), 4)
-        extents = np.rint(box_extents(grid, self.area, self.aspect, u[:, :2])).clip(1, grid)
-        boxes = np.concatenate([u[:, 2:] * (grid - extents + 1), extents], 1)
-        return torch.from_numpy(boxes.astype(np.int64))
+        u = self.stream.uniform(len(parts[0].data), 1, 6)
+        start, stop = draw_boxes(u, grid, self.area, self.aspect)[:, 0].swapaxes(0, 1)
+        return torch.from_numpy(np.hstack([start, stop - start]))
 
     def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
         return {

@@ -23,7 +23,7 @@ from .layout import (
     working_dtype,
 )
 
-METHODS = ("mean_std", "median_mad", "percentile")
+_METHODS = ("mean_std", "median_mad", "percentile")
 _MAD_TO_STD = 1.482602218505602  # one over the upper quartile of the normal distribution
 
 
@@ -52,10 +52,7 @@ def sample_statistics(
         >>> [t.item() for t in sample_statistics(torch.tensor([[1, 5, torch.nan]]))]
         [3.0, 2.0]
     """
-    if method not in METHODS:
-        raise UsageError(f"method={method!r} is not one of {METHODS}.")
-    if len(percentiles) != 2 or not 0 <= percentiles[0] < percentiles[1] <= 100:
-        raise UsageError(f"percentiles={percentiles} must be two rising numbers within 0 to 100.")
+    check_method(method, percentiles)
     ndim = sample_ndim(batch)
     apart = per_channel and "C" in sample_layout(layout, ndim)
 
@@ -83,6 +80,14 @@ def sample_statistics(
             raise UsageError("per_channel=True needs the same number of channels in every sample.")
         found = torch.cat(pairs, 1)
     return found[0], found[1]
+
+
+def check_method(method: str, percentiles: tuple[float, float]) -> None:
+    """Raise unless `sample_statistics` takes these."""
+    if method not in _METHODS:
+        raise UsageError(f"method={method!r} is not one of {_METHODS}.")
+    if len(percentiles) != 2 or not 0 <= percentiles[0] < percentiles[1] <= 100:
+        raise UsageError(f"percentiles={percentiles} must be two rising numbers within 0 to 100.")
 
 
 def _moments(rows: Tensor) -> Tensor:

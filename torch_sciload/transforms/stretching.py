@@ -15,6 +15,7 @@ from .layout import B, Batch, array, each, launch, on_host, working_dtype
 
 _DEFAULT_A = {"asinh": 0.1, "log": 1000.0, "sqrt": 1.0}
 _ASINH, _LOG, _SQRT = range(3)
+_HUGE, _SHRINK, _LOST = 2.0**80, 2.0**-40, 40 * math.log(2)  # there, both curves are logarithms
 f32 = np.float32
 
 
@@ -47,10 +48,16 @@ def stretch(batch: B, kind: str = "asinh", *, a: float | None = None, clip: bool
             launch(lambda i, j: _stretch(source[i:j], out[i:j], *plan), len(out), 4 * out.nbytes)
         else:
             blank = values.isnan() | (values == 0) if kind == "sqrt" else values.isnan()
-            safe = values.masked_fill(blank, 1) * gain  # keeps every gradient finite
+            safe = values.masked_fill(blank, 1)  # keeps every gradient finite
             sign = torch.ones_like(safe).copysign(safe.detach())
-            curve = {"asinh": torch.asinh, "log": torch.log1p, "sqrt": torch.sqrt}[kind]
-            result = torch.where(blank, values, curve(safe * sign) * sign / unit)
+            size = safe * sign
+            if kind == "sqrt":
+                curve = size.sqrt()
+            else:
+                huge = size > _HUGE
+                size = torch.where(huge, size * _SHRINK, size) * gain
+                curve = (size.asinh() if kind == "asinh" else size.log1p()) + huge.to(size) * _LOST
+            result = torch.where(blank, values, curve * sign / unit)
         return result.to(data.dtype if data.is_floating_point() else torch.float32)
 
     return each(batch, dense)
@@ -82,18 +89,26 @@ def _log1p(u: Any) -> Any:
 
 
 @kernel
+def _amplified(value: Any, gain: Any) -> Any:
+    """A magnitude times the gain, and the logarithm of any factor taken out lest it overflow."""
+    huge = abs(value) > f32(_HUGE)
+    return abs(value) * (gain * f32(_SHRINK) if huge else gain), f32(_LOST) if huge else f32(0)
+
+
+@kernel
 def _stretch(data: Any, out: Any, kind: int, gain: Any, scale: Any) -> None:
     if kind == _SQRT:
         for i in range(len(data)):
             out[i] = np.copysign(np.sqrt(abs(data[i])), data[i])
     elif kind == _LOG:
         for i in range(len(data)):
-            out[i] = np.copysign(_log1p(abs(data[i]) * gain) * scale, data[i])
+            t, rest = _amplified(data[i], gain)
+            out[i] = np.copysign((_log1p(t) + rest) * scale, data[i])
     else:
         for i in range(len(data)):
-            t = abs(data[i]) * gain
+            t, rest = _amplified(data[i], gain)
             excess = t * t / (f32(1) + np.sqrt(f32(1) + t * t)) if t < f32(1e18) else t
-            out[i] = np.copysign(_log1p(t + excess) * scale, data[i])
+            out[i] = np.copysign((_log1p(t + excess) + rest) * scale, data[i])
 
 
 class Stretch(Transform):

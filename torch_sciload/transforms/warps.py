@@ -10,11 +10,11 @@ from torch import Tensor
 from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
-from .base import Keys, Part, for_part
+from .base import Keys, Part, for_part, shared_grid
 from .crops import Size, as_size
-from .draws import RandomTransform, Range, as_number, as_range, between, shared_grid
+from .draws import RandomTransform, Range, as_number, as_range
 from .fills import as_rows, choose, fill_for, spread
-from .interpolation import Mode, around_blanks, in_floats, interpolates, mode_for
+from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
 from .layout import (
     B,
     Batch,
@@ -84,17 +84,21 @@ def _sources(matrices: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]
 
     One addition is rounded alike everywhere, so each device and dtype picks the same pixels.
     """
-    wide = matrices.to(widest_dtype(matrices.device))
-    a, b, x, c, d, y = wide.flatten(1).unbind(1)
-    inverse = (
-        torch.stack([d, -b, b * y - d * x, -c, a, c * x - a * y], 1) / (a * d - b * c)[:, None]
-    )
-    if on_host(inverse) and not np.isfinite(array(inverse)).all():
+    steps: Any
+    wide: Any = matrices.to(widest_dtype(matrices.device))
+    if host := on_host(wide):  # the same arithmetic, at a fraction of the cost of a torch op
+        wide, steps = array(wide), np.arange(max(height, width), dtype=float)
+    else:
+        steps = torch.arange(max(height, width), dtype=wide.dtype, device=wide.device)
+    a, b, x, c, d, y = wide.reshape(-1, 6).T
+    scale = a * d - b * c
+    if host and not (scale.all() and np.isfinite(wide).all()):
         raise UsageError("A matrix is not finite, or flattens the image. Give invertible ones.")
-    inverse = inverse.view(-1, 2, 3)
-    steps = torch.arange(max(height, width), dtype=wide.dtype, device=wide.device)
-    across = inverse[..., :1] * steps[:width]
-    return across.float(), (inverse[..., 1:2] * steps[:height] + inverse[..., 2:]).float()
+    entries = [d, -b, b * y - d * x, -c, a, c * x - a * y]
+    inverse = ((np.array if host else torch.stack)(entries) / scale).T.reshape(-1, 2, 3)
+    terms = inverse[..., :1] * steps[:width], inverse[..., 1:2] * steps[:height] + inverse[..., 2:]
+    across, down = (torch.from_numpy(it.astype(f32, "C")) if host else it.float() for it in terms)
+    return across, down
 
 
 def _warp(planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bool) -> Tensor:
@@ -194,22 +198,13 @@ def _bilinear(
                 low = source[at + below] * (one - fx) + source[at + below + right] * fx
                 value = high * (one - fy) + low * fy
                 if not abs(value) < np.inf:
-                    value = _mean_of_finite(source[at:], width, fx, fy)
-                target[i] = value
-
-
-@kernel
-def _mean_of_finite(source: Any, width: int, fx: float, fy: float) -> Any:
-    nearest = source[(fy >= 0.5) * width + (fx >= 0.5)]
-    if nearest - nearest != 0:
-        return nearest
-    total = weights = 0.0
-    for y in range(2):
-        for x in range(2):
-            value, weight = source[y * width + x], (fx if x else 1 - fx) * (fy if y else 1 - fy)
-            if value - value == 0:
-                total, weights = total + weight * value, weights + weight
-    return source.dtype.type(total / weights)
+                    corner = data[n, plane, places[i] // width :, places[i] % width :]
+                    nearest = corner[int(fy >= 0.5), int(fx >= 0.5)]
+                    target[i] = mean_of_finite(
+                        corner, nearest, (1.0 - fy, 0.0 + fy), (1.0 - fx, 0.0 + fx)
+                    )
+                else:
+                    target[i] = value
 
 
 class RandomAffine(RandomTransform):
@@ -224,7 +219,7 @@ class RandomAffine(RandomTransform):
         shear: The range of the slant along W, in degrees.
         p: The chance that a sample is moved at all.
         mode: ``"bilinear"`` or ``"nearest"``, or a mapping of keys to those. Integer outputs and
-            ``tv_tensors.Mask`` are not interpolated unless singled out.
+            masks are not interpolated unless singled out.
         fill_value: For pixels from outside: a number or ``(C,)``, or a mapping of keys to those.
     """
 
@@ -255,21 +250,12 @@ class RandomAffine(RandomTransform):
 
     def draw(self, parts: list[Part]) -> Tensor:
         """``(N, 2, 3)`` matrices."""
-        grid = shared_grid(parts, "WH")[1]
-        u = self.stream.uniform(6, len(parts[0].data))
-        angle, slant = (
-            np.radians(between(self.degrees, u[0])),
-            np.radians(between(self.shear, u[1])),
+        u = self.stream.uniform(len(parts[0].data), 6)
+        options = np.array(
+            (*self.degrees, *self.shear, *self.scale, *self.translate, self.p), float
         )
-        scale, slant = between(self.scale, u[2]), np.tan(slant)
-        cos, sin = scale * np.cos(angle), scale * np.sin(angle)
-        matrices = np.empty((u.shape[1], 2, 3))
-        matrices[:, 0, 0], matrices[:, 0, 1] = cos, sin + cos * slant
-        matrices[:, 1, 0], matrices[:, 1, 1] = -sin, cos - sin * slant
-        center, shift = (grid - 1) / 2, (2 * u[3:5].T - 1) * self.translate[::-1] * grid
-        matrices[..., 2] = center + shift - (matrices[..., :2] * center[:, None]).sum(2)
-        matrices[u[5] >= self.p] = np.eye(2, 3)
-        return torch.from_numpy(matrices)
+        _matrices(u, np.array(shared_grid(parts, "HW")[1]), options)
+        return torch.from_numpy(u.reshape(-1, 2, 3))
 
     def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
         return {
@@ -282,6 +268,23 @@ class RandomAffine(RandomTransform):
             )
             for part in parts
         }
+
+
+@kernel
+def _matrices(uniform: Any, grid: Any, options: Any) -> None:
+    """Turn each row of six random numbers into the entries of a matrix."""
+    turn0, turn1, slant0, slant1, scale0, scale1, shift_y, shift_x, p = options
+    for n, u in enumerate(uniform):
+        height, width = grid[n % len(grid)]
+        angle = math.radians(turn0 + (turn1 - turn0) * u[0])
+        slant = math.tan(math.radians(slant0 + (slant1 - slant0) * u[1]))
+        scale = scale0 + (scale1 - scale0) * u[2]
+        a, c = scale * math.cos(angle), -scale * math.sin(angle)
+        b, d, x, y = a * slant - c, a + c * slant, (width - 1) / 2, (height - 1) / 2
+        to_x, to_y = x + (2 * u[3] - 1) * shift_x * width, y + (2 * u[4] - 1) * shift_y * height
+        moved = a, b, to_x - a * x - b * y, c, d, to_y - c * x - d * y
+        for i, entry in enumerate(moved if u[5] < p else (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)):
+            u[i] = entry
 
 
 def _both_ways(limit: Any) -> Any:

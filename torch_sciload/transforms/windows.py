@@ -1,5 +1,6 @@
 """Moving pixels without changing them. A crop, a flip and a turn are each a strided window."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..core import tensors
-from ..core.jit import address_of, copy_bytes, kernel
-from .layout import array, launch, on_host, to_device, with_axes_last, words
+from ..core.jit import array_at, copy_bytes, kernel, stack_space
+from .layout import WORD_LIKE, array, launch, on_host, to_device, with_axes_last
 
 _TILE = 16
 
@@ -30,23 +31,26 @@ def take(planes: Tensor, index: Tensor) -> Tensor:
     return picked.view(*bits.shape[:2], *index.shape[1:])
 
 
-def read_windows(batch: Tensor, axes: list[int], windows: Tensor, shape: Sequence[int]) -> Tensor:
+def read_windows(
+    batch: Tensor, axes: list[int], shape: Sequence[int], weights: Tensor, basis: list[list[int]]
+) -> Tensor:
     """Resample up to three ``axes`` of each sample to ``shape``.
 
-    A row of ``windows`` ``(1 or N, 1 + axes)`` is a start, then a step for each axis, counted in
-    the flattened ``axes``. The caller keeps every position within them.
+    A window is a start, then a step for each axis, counted in the flattened ``axes``. A sample's is
+    ``basis[0]`` plus the other rows times its ``weights``, which are ``(1 or N, rows - 1)`` integers
+    or bools. The caller keeps every position within the axes.
     """
 
     def read(planes: Tensor) -> Tensor:
-        if on_host(planes, windows):
-            out = tensors.empty((*planes.shape[:2], *shape), planes.dtype)
-            lead = planes.shape[:2]
-            source = words(planes).reshape(*lead, -1)
-            target = words(out).reshape(*lead, *(1, 1, *shape)[-3:])
-            plan = source, target, array(windows)
-            launch(lambda a, b: _read(a, b, *plan), lead.numel(), out.nbytes)
+        if on_host(planes, weights):
+            planes, (count, depth, *grid) = planes.contiguous(), planes.shape
+            out = tensors.empty((count, depth, *shape), planes.dtype)
+            places = planes.data_ptr(), out.data_ptr(), depth, math.prod(grid), *(1, 1, *shape)[-3:]
+            plan = places, WORD_LIKE[planes.itemsize], array(weights), np.array(basis)
+            launch(lambda a, b: _read(a, b, *plan), count * depth, out.nbytes)
             return out
-        rows = to_device(windows, planes.device)
+        table = to_device(torch.tensor(basis, device="cpu"), weights.device)
+        rows = to_device(table[0] + (weights[..., None] * table[1:]).sum(1), planes.device)
         index = rows[:, 0]
         for i, length in enumerate(shape):
             step = rows[:, i + 1].view(-1, *[1] * (i + 1))
@@ -57,22 +61,27 @@ def read_windows(batch: Tensor, axes: list[int], windows: Tensor, shape: Sequenc
 
 
 @kernel
-def _read(first: int, last: int, data: Any, out: Any, windows: Any) -> None:
-    depth, height, width = out.shape[2:]
+def _read(first: int, last: int, places: Any, like: Any, weights: Any, basis: Any) -> None:
+    data, out, planes, size, depth, height, width = places
+    window, word = array_at(stack_space(32), basis.shape[1], np.int64), like.itemsize
     for item in range(first, last):
-        n, plane = divmod(item, data.shape[1])
-        source, window = data[n, plane], windows[n % len(windows)]
+        for i in range(len(window)):
+            window[i] = basis[0, i]
+            for k, weight in enumerate(weights[item // planes % len(weights)]):
+                window[i] += weight * basis[k + 1, i]
+        source = array_at(data + item * size * word, size, like.dtype)
         across, down = window[-1], window[-2]  # a step that is absent is multiplied by 0
         for z in range(depth):
-            start, target = window[0] + z * window[1], out[n, plane, z]
+            start, to = window[0] + z * window[1], out + (item * depth + z) * height * width * word
+            target = array_at(to, height * width, like.dtype)
             if across == 1:
                 rows = height if down == width else 1  # whole rows are one run
                 for y in range(0, height, rows):
-                    at = address_of(source) + (start + y * down) * data.itemsize
-                    copy_bytes(address_of(target[y]), at, rows * width * data.itemsize)
+                    at = data + (item * size + start + y * down) * word
+                    copy_bytes(to + y * width * word, at, rows * width * word)
             elif across == -1:
                 for y in range(height):
-                    row, at = target[y], start + y * down
+                    row, at = target[y * width :], start + y * down
                     for x in range(width):
                         row[x] = source[np.uint64(at - x)]
             else:  # a transpose, in tiles that the cache holds
@@ -83,7 +92,7 @@ def _read(first: int, last: int, data: Any, out: Any, windows: Any) -> None:
                             at = start + y * down + left * across
                             for x in range(8):
                                 value = source[np.uint64(at + x * across)]
-                                target[np.uint64(y), np.uint64(left + x)] = value
+                                target[np.uint64(y * width + left + x)] = value
                 for y in range(height):
                     for x in range(whole, width):
-                        target[y, x] = source[start + y * down + x * across]
+                        target[y * width + x] = source[start + y * down + x * across]
