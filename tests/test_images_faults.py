@@ -35,6 +35,13 @@ def test_damage_inside_the_pixels_is_noticed():
             sl.decode_images([data] * 5 + [data[:half] + bytes(300) + data[half + 300 :]])
 
 
+def test_a_tiff_that_tifffile_would_fill_in_part_is_refused():
+    data = tiff(RGB, compression="lzma")
+    planar = struct.pack("<HHI", 284, 3, 1)
+    with pytest.raises(sl.DataError, match="disagree about its layout"):
+        sl.decode_images([data.replace(planar + b"\1", planar + b"\7")])
+
+
 def test_bad_files_are_skipped_and_the_rest_kept_in_order(tmp_path):
     for k in range(8):
         (tmp_path / f"{k}.png").write_bytes(pillow(RGB + np.uint8(k), "PNG"))

@@ -155,13 +155,15 @@ class Layout:
 
         if ((self.offsets == 0) != (self.sizes == 0)).any():  # in a sparse file both are 0
             raise Damaged("a strip or tile has no place or no size")
-        parts = []
+        (channels, height, width), parts = self.shape, []
+        shaped = (channels, 1, height, width, 1) if self.planar else (1, 1, height, width, channels)
         with tifffile.TiffFile(self._tags.data.file(), is_ome=False, is_lsm=False) as file:
             for offsets, sizes in zip(self.offsets.tolist(), self.sizes.tolist()):
                 file.filehandle.seek(self._tags.offset)
                 page = tifffile.TiffPage(file, 0)
-                if math.prod(page.shaped) != math.prod(self.shape):
-                    raise Damaged("its tags disagree about its size")
+                # Where tifffile expects more blocks than there are, it leaves pixels unwritten.
+                if page.shaped != shaped or math.prod(page.chunked) != len(offsets):
+                    raise Damaged("its tags disagree about its layout")
                 page.dataoffsets, page.databytecounts = tuple(offsets), tuple(sizes)
                 parts.append(page.asarray(squeeze=False, maxworkers=1)[:, 0])
         pixels = _planes(np.concatenate(parts, 1) if len(parts) > 1 else parts[0])
