@@ -97,6 +97,7 @@ def value_of(tmp_path, named):
         ("KEY     = T", "KEY", True),
         ("KEY     = 1.5D2 / note", "key", 150.0),
         ("KEY     = 1e300", "KEY", 1e300),
+        (f"KEY     = {2**70}\0\0 / padded with NULs", "KEY", 2.0**70),
         ("KEY     = 1\nKEY     = 2", "KEY", 1.0),
         ("KEY     = ' it''s / here  ' / it's a note", "KEY", " it's / here"),
         ("KEY     = ''", "KEY", ""),

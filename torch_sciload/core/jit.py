@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 @functools.cache
 def _fingerprint(folder: Path) -> str:
     texts = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return f"{zlib.crc32(b''.join(text for text in texts if b'.jit import' in text)):08x}"
+    return f"{zlib.crc32(b''.join(text for text in texts if b'jit' in text)):08x}"
 
 
 def _compiled(compile: Callable[..., Any], function: Any, **options: Any) -> Any:

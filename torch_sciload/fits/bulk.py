@@ -23,7 +23,7 @@ MOST_AXES = 8
 IMAGE, FLOAT, INTEGER = range(3)  # what a request is for: pixels, or a keyword as either number
 DONE, MISFIT, CARD, TILED, UNREAD = range(5)
 
-# One output. It starts with a `SELECTOR`. A keyword with `in_primary` is looked up there too.
+# One output. It starts with a selector. A keyword with `in_primary` is looked up there too.
 _FIELDS = "index name version what word long_name in_primary address stride state hits dtype ndim"
 REQUEST = np.dtype(
     [(field, "i8") for field in _FIELDS.split()] + [("shape", "i8", MOST_AXES), ("card", "u1", 80)]
@@ -107,7 +107,8 @@ def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int
         waiting = False
         for r in range(len(requests)):
             request = requests[r]
-            chosen = (request.name != 0 or request.hits == 0) and scan.answers(hdu, request)
+            chosen = scan.answers(hdu, request.index, request.name, request.version)
+            chosen &= request.name != 0 or request.hits == 0
             request.hits += chosen
             good &= request.hits < 2
             waiting |= request.name != 0 or request.hits == 0

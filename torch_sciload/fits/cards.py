@@ -201,7 +201,7 @@ def value_at(cards: Bytes, place: int) -> bool | int | float | str | None:
     if (match := _TEXT.match(rest)) is None:
         kind, whole, real = number(cards, place)
         if kind == HUGE:
-            return int(b"".join(rest.split(b"/")[0].split()))
+            return int(re.sub(rb"[\0- ]|/.*", b"", rest, flags=re.S))
         return {INTEGER: whole, REAL: real, LOGICAL: bool(whole)}.get(kind)
     parts = [match[1].rstrip()]
     while cards[end : end + 8].tobytes() == b"CONTINUE" and parts[-1].endswith(b"&"):

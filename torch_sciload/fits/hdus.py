@@ -153,7 +153,7 @@ class FitsFile:
         wanted, found = encoded(selector), []
         try:
             for hdu in self:
-                if scan.answers(hdu.record, wanted):
+                if scan.answers(hdu.record, *wanted):
                     found.append(hdu)
                     if not isinstance(selector, str | tuple):
                         break

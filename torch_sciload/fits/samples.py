@@ -43,7 +43,7 @@ class FileReader:
         self._channel_axis, self._names = channel_axis, [*images, *keywords]
         plan = np.zeros(len(self._names), bulk.REQUEST)
         selectors = [*images.values(), *(keyword.selector for keyword in keywords.values())]
-        plan[["index", "name", "version"]] = [encoded(selector).item() for selector in selectors]
+        plan[["index", "name", "version"]] = list(map(encoded, selectors))
         for request, keyword in zip(plan[len(images) :], keywords.values()):
             request["word"], request["long_name"] = keyword_codes(keyword.keyword)
             request["what"] = bulk.INTEGER if keyword.integer else bulk.FLOAT

@@ -20,8 +20,6 @@ NO_HEADER, NO_END, NO_ROOM, UNREADABLE = range(-1, -5, -1)
 Record = Any  # one element of a structured array, whose fields a kernel has as attributes
 
 HDU = np.dtype([(field, "i8") for field in ("index", "kind", "name", "version", "start", "length")])
-# "First image" is an index of -1 with no name. Any version is -1.
-SELECTOR = np.dtype([(field, "i8") for field in ("index", "name", "version")])
 
 
 @kernel
@@ -108,11 +106,11 @@ def next_offset(hdu: Record) -> int:
 
 
 @kernel
-def answers(hdu: Record, selector: Record) -> bool:
-    """Whether an HDU is one that a `SELECTOR` means."""
-    if selector.index >= 0:
-        return hdu.index == selector.index
-    if selector.name == 0:
+def answers(hdu: Record, index: int, title: int, version: int) -> bool:
+    """Whether an HDU is one that a selector means, as `selectors.encoded` gives it."""
+    if index >= 0:
+        return hdu.index == index
+    if title == 0:
         return hdu.kind == IMAGE or hdu.kind == TILED
-    named = hdu.name == selector.name or (hdu.index == 0 and selector.name == name("PRIMARY"))
-    return named and (selector.version == -1 or selector.version == hdu.version)
+    named = hdu.name == title or (hdu.index == 0 and title == name("PRIMARY"))
+    return named and (version == -1 or version == hdu.version)

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..core.errors import UsageError
 from .cards import digest_of, word_of
-from .scan import SELECTOR, Record
 
 Selector = int | str | tuple[str, int] | None
 Hdus = Selector | Sequence[Selector] | Mapping[str, Selector]
@@ -52,12 +51,12 @@ def outputs_of(hdus: Hdus) -> dict[str, Selector]:
 
 
 @functools.lru_cache(1024)
-def encoded(selector: Selector) -> Record:
-    """A selector as a `SELECTOR`, for kernels."""
+def encoded(selector: Selector) -> tuple[int, int, int]:
+    """A selector for kernels: an index or -1, a name's digest or 0, and a version or -1."""
     if isinstance(selector := checked(selector), str | tuple):
         name, version = (selector, -1) if isinstance(selector, str) else selector
-        return np.array([(-1, digest_of(name), version)], SELECTOR)[0]
-    return np.array([(-1 if selector is None else selector, 0, -1)], SELECTOR)[0]
+        return -1, digest_of(name), int(version)
+    return -1 if selector is None else selector, 0, -1
 
 
 @functools.lru_cache(4096)
