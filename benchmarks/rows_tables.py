@@ -200,6 +200,21 @@ declare_tables("ragged light curves, a file each", light_curve, 256, 4000, FEW, 
 declare_tables("ragged light curves, first epoch", light_curve, 256, 4000, FEW, True)
 
 
+@row("tables", "shuffled 4,000-point spectra, first epoch")
+def first_epoch(folder):
+    paths = files(folder, spectra, 1, 4096)
+
+    def fresh(make):
+        return lambda: epoch(make(), 256)()
+
+    peers = {
+        name: fresh(lambda reader=reader: across(reader, paths, 4096))
+        for name, reader in row_readers(["FLUX"]).items()
+    }
+    ours = fresh(lambda: sl.FitsTableDataset(paths, "FLUX", threads=1))
+    return Race(ours, peers, bare_read(paths, 4096, 16_000))
+
+
 @row("tables", "spectra, beside a peer that holds the table in memory")
 def beside_memory(folder):
     from torchfits.data import FitsTableDataset

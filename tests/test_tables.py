@@ -280,6 +280,14 @@ def test_a_rewritten_file_gives_new_values_unless_its_samples_have_moved(tmp_pat
             dataset[0]
 
 
+def test_a_float_for_nulls_does_not_round_ids(tmp_path):
+    path = write(tmp_path / "a.fits", Column("a", "K", null=-1, array=[3, -1, 2**60 + 1]))
+    dataset = sl.FitsTableDataset(path, nulls={"a": np.nan})
+    assert dataset[0]["a"] == 3 and dataset[1]["a"].isnan()
+    with pytest.raises(sl.DataError, match=f"row 2.*would round {2**60 + 1}"):
+        dataset[2]
+
+
 def test_files_that_cannot_be_counted_are_skipped_on_request(tmp_path):
     (tmp_path / "0.fits").write_bytes(b"not FITS")
     write(tmp_path / "1.fits", Column("a", "J", array=[1, 2]))

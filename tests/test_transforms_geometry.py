@@ -195,6 +195,44 @@ def test_other_layouts_threads_and_empty_batches_agree(device, name):
     assert MOVERS[name]()(data.half()).dtype == torch.float16
 
 
+@pytest.mark.parametrize("key", ["mask", "Galaxy_mask"])
+def test_a_float_mask_is_not_interpolated(key):
+    image = torch.rand(4, 12, 12)
+    batch = {"image": image, key: image.round()}
+    for module in T.RandomRotation(), T.Resize(17), T.RandomResizedCrop(17):
+        assert module(batch)[key].unique().tolist() == [0, 1]
+    assert type(T.ToTVTensors()(batch)[key]).__name__ == "Mask"
+
+
+@pytest.mark.parametrize("module", [T.RandomFlip(), T.CenterCrop(2), T.Resize(2)], ids=repr)
+@pytest.mark.parametrize(
+    ("image", "other", "message"),
+    [
+        ((2, 8, 8), torch.ones(2, 5, 5), "one pixel grid"),  # a PSF, or a list of boxes
+        ((2, 8, 8, 3), torch.ones(2, 8, 8), "layout="),
+        ((3, 8, 8), torch.ones(8, 8), "per_sample"),
+        ((2, 8, 8), np.ones((2, 8, 8)), "leave behind"),
+        ((2, 8, 8), [torch.ones(8, 8)] * 2, "leave behind"),
+        ((2, 8, 8), {"mask": torch.ones(2, 8, 8)}, "leave behind"),
+    ],
+)
+def test_what_cannot_be_kept_aligned_is_refused(module, image, other, message):
+    with pytest.raises(sl.UsageError, match=message):
+        module({"image": torch.ones(image), "other": other})
+
+
+def test_the_masks_of_spectra_move_with_them():
+    flux = ramp(8, 2, 30)
+    for batch, layout in (flux, "CW"), (flux[:, 0], None):
+        out = T.RandomCrop(5, layout=layout)({"flux": batch, "dq": flux[:, 0], "z": ramp(8)})
+        assert torch.equal(out["flux"].view(8, -1, 5)[:, 0], out["dq"])
+
+
+def test_interpolated_integers_do_not_wrap():
+    top = torch.tensor([[[2**63 - 1] * 2]])
+    assert T.Resize((1, 3), mode="bilinear")(top).min() > 2**63 - 2048
+
+
 def test_integers_are_interpolated_only_when_singled_out():
     step = torch.tensor([[[0, 100]]], dtype=torch.uint8)
     smooth, sharp, batch = [[[0, 25, 75, 100]]], [[[0, 0, 100, 100]]], {"image": step, "dq": step}

@@ -172,6 +172,8 @@ def test_keys_are_never_guessed():
         T.RandomFlip(0.5)
     padded = {"flux": torch.full((2, 9), 4.0), "flux_valid": torch.ones(2, 9, dtype=torch.bool)}
     assert T.Stretch("sqrt")(padded)["flux"].eq(2).all()
+    masked = T.Stretch("sqrt")({"flux": padded["flux"], "mask": torch.full((2, 3, 9), 4)})
+    assert masked["flux"].eq(2).all() and masked["mask"].eq(4).all()
     with pytest.raises(sl.UsageError, match="ndarray"):
         T.Stretch()(np.ones((2, 2)))
 
@@ -214,6 +216,8 @@ def test_modules_with_one_seed_are_independent():
     data = torch.arange(4).view(1, 2, 2).expand(400, 2, 2)
     both = nn.Sequential(T.RandomFlip(axis_names="W", seed=0), T.RandomRot90(seed=0))
     assert len(both(data).unique(dim=0)) == 8
+    flips = nn.Sequential(*(T.RandomFlip(axis_names=name, seed=0) for name in "HW"))
+    assert len(flips(data).unique(dim=0)) == 4
 
 
 class Places(Dataset):

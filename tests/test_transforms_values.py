@@ -184,3 +184,12 @@ def test_each_key_gets_its_own_fill_and_mask():
         T.FillNaN(keys=["flux", "ivar"], mask_key="blank")(batch)
     with pytest.raises(sl.UsageError, match="already has an output 'dq'"):
         T.FillNaN(keys="flux", mask_key="dq")(batch)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_largest_floats_are_stretched_without_overflow(device, traced):
+    values = np.float32([1e23, 2e24, 1e36, 3.4e38]).astype(float)
+    data = torch.tensor(values[None], dtype=torch.float32, device=device, requires_grad=traced)
+    asinh, log = np.arcsinh(10 * values) / np.arcsinh(10), np.log1p(1e3 * values) / np.log1p(1e3)
+    for kind, want in ("asinh", asinh), ("log", log):
+        np.testing.assert_allclose(T.stretch(-data, kind)[0].tolist(), -want, rtol=1e-6)

@@ -1,5 +1,6 @@
 """Reading the cells of a batch's rows, across all its files, straight into their outputs."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from ..core import buffers, syscalls, threads
 from ..core.batch import Column
+from ..core.errors import DataError
 from ..core.files import FileList
-from ..core.jit import address_of, copy_bytes, kernel, stack_space
+from ..core.jit import address_of, copy_bytes, kernel, prefetch, stack_space, subkernel
+from ..core.mapped import Mapped, copy_swapped
 from ..core.source import Source, address
 from ..core.syscalls import Bytes, Ints, read_at, read_swapped, swap_in_place
 from .fields import BadCell, Field, bits_of, physical, text_of
@@ -24,10 +27,46 @@ _BY_NAME = -1  # in place of a handle: the kernel opens each file
 _SCRATCH_BYTES = 1 << 16
 _CALL_BYTES = 2048  # as many could be copied in the time of one more system call
 _MOST_SHARED_BYTES = 1 << 30  # by which cells that overlap may exceed their heap
+_MOST_MAPPED_FILES, _MOST_MAPPED_BYTES = 4096, 2 << 30  # what may be expected to stay cached
+_PAGE_BYTES = 4096
+_NOWHERE, _FIRST = np.empty((0, INODE + 1), np.int64), np.zeros(1, np.int64)
 
 
 class Unread(Exception):
     """A file could not be opened or read by its name, or has changed."""
+
+
+class Resident:
+    """A dataset's files, mapped once this process has read an epoch's worth of them.
+
+    Copying from a mapping takes a third of the time of a read. But the first touch of a page costs
+    as much as one, and off a cold disk far more, so only data that is read again is worth mapping.
+    """
+
+    def __init__(self) -> None:
+        self._served = 0
+        self._maps: tuple[Mapped, Ints] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resident, ()
+
+    def maps(self, count: int, epoch: int, files: FileList, index: Ints) -> Any:
+        """Count samples. Gives None, or the files and for each its address and stamp."""
+        self._served += count
+        if epoch < self._served <= epoch + count and not files.remote:
+            if len(files) > _MOST_MAPPED_FILES or index[:, SIZE].sum() > _MOST_MAPPED_BYTES:
+                return None
+            mapped, places = Mapped(), np.zeros((len(files), INODE + 1), np.int64)
+            for number in range(len(files)):
+                with contextlib.suppress(DataError, OSError), files.open(number) as source:
+                    places[number] = mapped.add(source), *stamp_of(source)
+            self._maps = mapped, places
+        return self._maps
+
+
+def stamp_of(source: Source) -> list[int]:
+    """A source's stamp in int64, as kernels see it: an inode is unsigned."""
+    return [(value + 2**63) % 2**64 - 2**63 for value in source.stamp]
 
 
 class Reading(NamedTuple):
@@ -37,6 +76,7 @@ class Reading(NamedTuple):
     source: Source | None
     spans: Ints
     threads: int
+    maps: tuple[Mapped, Ints] | None = None
 
 
 class Layout:
@@ -55,6 +95,8 @@ class Layout:
         self._fields = dict(sorted(fields.items(), key=lambda item: item[1].offset))
         self._stride, self._fills, self._whole = stride, fills, whole
         self._forms = [_stored_form(field) for field in self._fields.values()]
+        self._bytes = sum(field.size for field in fields.values())
+        self._as_stored = {name for name, it in fields.items() if it.plain and name not in fills}
         self._plan = np.array(
             [
                 (field.offset, field.size, _word(dtype), 0 if field.in_heap else field.flip, 0)
@@ -64,16 +106,19 @@ class Layout:
 
     def read(self, reading: Reading) -> dict[str, Column]:
         """Each output, with an item for each span. A `BadCell` counts the spans' rows."""
-        counts = reading.spans[:, ROWS]
-        total = int(counts.sum()) if self._whole else len(counts)
+        spans, whole = reading.spans, self._whole
+        total = int(spans[:, ROWS].sum()) if whole else len(spans)
         stored = [buffers.empty((total, *shape), dtype) for shape, dtype in self._forms]
         plan = self._plan.copy()
-        plan[:, _TARGET] = list(map(address, stored))
-        _gather(reading, self._stride, plan, sum(cells.nbytes for cells in stored))
-        outputs = {}
-        for (name, field), cells in zip(self._fields.items(), stored):
+        for k, cells in enumerate(stored):
+            plan[k, _TARGET] = address(cells)
+        _gather(reading, self._stride, plan, total * self._bytes)
+        outputs: dict[str, Any] = dict(zip(self._fields, stored))
+        for name, field in self._fields.items():
             try:
-                outputs[name] = self._output(field, cells, self._fills.get(name), reading)
+                if whole or name not in self._as_stored:
+                    fill = self._fills.get(name)
+                    outputs[name] = self._output(field, outputs[name], fill, reading)
             except BadCell as error:
                 raise BadCell(error.args[0], f"column {field.name!r}: {error.args[1]}") from None
         return outputs
@@ -170,38 +215,55 @@ def _from_heap(field: Field, descriptors: NDArray[Any], fill: Any, reading: Read
 
 def _gather(reading: Reading, stride: int, plan: Ints, nbytes: int) -> None:
     """Copy columns of the spans' rows to their targets, end to end and in native byte order."""
-    files, source, spans, workers = reading
+    files, source, spans, workers, maps = reading
     if source is not None and source.handle < 0:
         low, high = plan[0, _OFFSET], (plan[:, _OFFSET] + plan[:, _BYTES]).max()
         source.prefetch(spans[:, START] + low, (spans[:, ROWS] - 1) * stride + high - low)
     handle = _BY_NAME if source is None else source.handle
-    order, ends = spans[:, FILE].argsort(kind="stable"), spans[:, ROWS].cumsum()
+    order = firsts = _FIRST
+    if len(spans) != 1:
+        order, firsts = spans[:, FILE].argsort(kind="stable"), spans[:, ROWS].cumsum()
+        firsts -= spans[:, ROWS]
+    where = handle, files.names, files.starts, _NOWHERE if maps is None else maps[1]
 
-    def read(part: slice) -> None:
-        k = _read_spans(handle, files.names, files.starts, spans, order[part], ends, stride, plan)
-        if k >= 0:
+    def read(part: Ints) -> None:
+        if (k := _read_spans(*where, spans, part, firsts, stride, plan)) >= 0:
             raise source.failure(spans[k, START] + spans[k, ROWS] * stride) if source else Unread
 
-    threads.run(read, threads.split(len(spans), nbytes, workers), workers)
+    def guarded(part: Ints) -> None:
+        if maps is None:
+            read(part)
+        elif not maps[0].guard(read, part):
+            raise Unread
+
+    if workers == 1 or nbytes < threads.PIECE_BYTES:
+        return guarded(order)
+    threads.run(guarded, [order[it] for it in threads.split(len(spans), nbytes, workers)], workers)
 
 
 @kernel
 def _read_spans(
-    handle: int, names: Bytes, starts: Ints, spans: Ints, order: Ints, ends: Ints, stride: int,
-    plan: Ints,
+    handle: int, names: Bytes, starts: Ints, maps: Ints, spans: Ints, order: Ints, firsts: Ints,
+    stride: int, plan: Ints,
 ) -> int:  # fmt: skip
     """Returns a span that could not be read, or -1. A file's spans are together in ``order``."""
     scratch, fd = stack_space(_SCRATCH_BYTES), handle
     for i in range(len(order)):
-        k = order[i]
-        span = spans[k]
+        k, good = order[i], True
+        span, following = spans[k], spans[order[min(i + 1, len(order) - 1)]]
         if fd == _BY_NAME:
             fd = syscalls.open_path(address_of(names) + starts[span[FILE]])
             if fd < 0:
                 return k
-        good = _read_rows(fd, span[START], span[ROWS], stride, plan, ends[k] - span[ROWS], scratch)
-        last = i + 1 == len(order) or spans[order[i + 1], FILE] != span[FILE]
-        if handle == _BY_NAME and (last or not good):
+        at = _address(maps, span)
+        if at:
+            _announce(_address(maps, following), following[ROWS], stride, plan)
+            _copy_rows(at, span[ROWS], stride, plan, firsts[k])
+        else:
+            good = _read_rows(fd, span[START], span[ROWS], stride, plan, firsts[k], scratch)
+        if handle == _BY_NAME and (
+            i + 1 == len(order) or following[FILE] != span[FILE] or not good
+        ):
             good = good and syscalls.stamp_of(fd) == (span[SIZE], span[MTIME], span[INODE])
             syscalls.close(fd)
             fd = _BY_NAME
@@ -210,7 +272,46 @@ def _read_spans(
     return -1
 
 
-@kernel
+@subkernel
+def _address(maps: Ints, span: Ints) -> int:
+    """Where a span's rows are mapped, or 0 if that version of its file is not."""
+    if not len(maps):
+        return 0
+    found = maps[span[FILE]]
+    same = (found[SIZE], found[MTIME], found[INODE]) == (span[SIZE], span[MTIME], span[INODE])
+    return found[0] + span[START] if same else 0
+
+
+@subkernel
+def _announce(at: int, rows: int, stride: int, plan: Ints) -> None:
+    """Start on each cell's first pages: the processor's read-ahead stops at their edges."""
+    for column in plan:
+        start = at + column[_OFFSET]
+        stop = start + min((rows - 1) * stride + column[_BYTES], 4 * _PAGE_BYTES)
+        while at and start < stop:
+            for line in range(start, min(start + 256, stop), 64):
+                prefetch(line)
+            start = (start | _PAGE_BYTES - 1) + 1
+
+
+@subkernel
+def _copy_rows(at: int, rows: int, stride: int, plan: Ints, first: int) -> None:
+    """Cells from memory, where the first of the rows begins ``at`` an address."""
+    step = max(syscalls.CACHE_BYTES // max(stride, 1), 1)
+    for row in range(0, rows, step):
+        count = min(step, rows - row)
+        for column in plan:
+            size, width, flip = column[_BYTES], column[_WIDTH], column[_FLIP]
+            target = column[_TARGET] + (first + row) * size
+            source = at + row * stride + column[_OFFSET]
+            if count == 1 or size == stride:
+                copy_swapped(target, source, count * size, width, flip)
+            else:
+                _spread(target, source, size, stride, count)
+                swap_in_place(target, count * size, width, flip)
+
+
+@subkernel
 def _read_rows(
     handle: int, start: int, rows: int, stride: int, plan: Ints, first: int, scratch: int
 ) -> bool:
@@ -230,22 +331,21 @@ def _read_rows(
                 if far or stop - low > _SCRATCH_BYTES:
                     break
                 high, right = stop, right + 1
-            alone = count == 1 and right == left + 1
-            if not (alone or read_at(handle, scratch, (count - 1) * stride + high - low, at + low)):
-                return False
-            for column in plan[left:right]:
+            if count == 1 and right == left + 1:
+                column = plan[left]
                 size, width, flip = column[_BYTES], column[_WIDTH], column[_FLIP]
                 target = column[_TARGET] + (first + row) * size
-                if not alone:
-                    _spread(target, scratch + column[_OFFSET] - low, size, stride, count)
-                    swap_in_place(target, count * size, width, flip)
-                elif not read_swapped(handle, target, size, at + low, width, flip):
+                if not read_swapped(handle, target, size, at + low, width, flip):
                     return False
+            elif read_at(handle, scratch, (count - 1) * stride + high - low, at + low):
+                _copy_rows(scratch - low, count, stride, plan[left:right], first + row)
+            else:
+                return False
             left = right
     return True
 
 
-@kernel
+@subkernel
 def _spread(target: int, source: int, size: int, stride: int, count: int) -> None:
     """The usual sizes are spelled out, so that their copies need no call."""
     if size == 4:

@@ -42,6 +42,12 @@ class Field(NamedTuple):
         """Whether a row holds only the length and place of the cell."""
         return self.shape[:1] == (-1,)
 
+    @property
+    def plain(self) -> bool:
+        """Whether a row holds the very numbers that are meant."""
+        changes = self.scale, self.zero, self.null, self.ascii, self.in_heap
+        return self.letter in _DTYPES and changes == (1, 0, None, False, False)
+
 
 def column_names(hdu: Hdu) -> list[str]:
     """Every column's name. One that has none is ``col1`` and so on."""
@@ -211,6 +217,12 @@ def physical(field: Field, cells: NDArray[Any], fill: Any) -> NDArray[Any]:
         return cells
     fill = math.nan if fill is None else fill
     if isinstance(fill, float):
+        if cells.dtype.kind in "iu" and cells.itemsize == 8:
+            with np.errstate(all="ignore"):
+                rounded = (cells.astype(np.float64).astype(cells.dtype) != cells) & ~nulls
+            if rounded.any():
+                cause = f"float64 would round {cells[rounded][0]}. Give nulls= a whole number."
+                raise BadCell(int(rounded.nonzero()[0][0]), cause)
         cells = cells.astype(np.result_type(cells, np.float32), copy=False)
     with np.errstate(all="ignore"):
         value = np.array(fill).astype(cells.dtype)

@@ -16,7 +16,7 @@ from ..core.labels import Labels, LabelsLike
 from ..core.source import LocalSource
 from ..core.syscalls import Bytes, Ints
 from .cards import CARD, word_at, word_of
-from .cells import END, FILE, ROWS, START, Layout, Reading, Unread
+from .cells import END, FILE, ROWS, START, Layout, Reading, Resident, Unread, stamp_of
 from .fields import BadCell, column_names, fields_of, table_size
 from .hdus import FITS, FitsFile, Hdu
 from .keywords import Header, keywords_of
@@ -92,6 +92,7 @@ class FitsTableDataset(SampleDataset):
         self._values: dict[int, list[Any]] = {}  # of the keywords, by file
         self._layouts: dict[int, Layout] = {}
         self._headers: dict[tuple[int, bytes], int] = {}
+        self._resident = Resident()
         self.skipped_files: dict[str, str] = {}
         self._firsts = np.arange(len(found) + 1)
         if not self._whole:
@@ -134,7 +135,7 @@ class FitsTableDataset(SampleDataset):
             )
         places = hdu.start, count, hdu.start + heap, hdu.start + hdu.length
         access = _BY_NAME if isinstance(source, LocalSource) else _THROUGH_SOURCE
-        stamp = [(value + 2**63) % 2**64 - 2**63 for value in source.stamp]  # an inode is unsigned
+        stamp = stamp_of(source)
         entry = np.array([number, *stamp, *places, stride, self._layout_of(hdu, stride), access])
         if self._keywords:  # before the entry, whose stamp vouches for them
             self._values[number] = [
@@ -171,29 +172,34 @@ class FitsTableDataset(SampleDataset):
         return self._locate(np.arange(len(self)))
 
     def _read(self, indices: Ints, batch: Batch) -> None:
-        numbers, rows = self._locate(indices)
         if self._whole:
-            for number in numbers[self._index[numbers, _ACCESS] == _UNSEEN].tolist():
+            for number in indices[self._index[indices, _ACCESS] == _UNSEEN].tolist():
                 path = self.files[number].lower()  # others cost too much to open twice
                 if path.startswith("/") and path.endswith((".fits", ".fit", ".fts")):
                     with contextlib.suppress(DataError), FitsFile(self.files, number) as file:
                         self._describe(file, number)
+        spans = np.empty((len(indices), _ACCESS + 1), np.int64)
+        _find(indices, self._firsts, self._index, self._whole, spans)
         try:
-            self._read_by_name(self._index[numbers], rows, batch)
+            self._read_by_name(spans, batch)
         except (Unread, BadCell):  # the general path reads what it can, and explains the rest
+            self._resident = Resident()
+            numbers, rows = self._locate(indices)
             batch.each_group(numbers, lambda n, at: self._read_file(n, rows[at], at, batch))
         if self._labels is not None:
-            self._labels.read(numbers, batch)
+            self._labels.read(self._locate(indices)[0], batch)
 
-    def _read_by_name(self, entries: Ints, rows: Ints, batch: Batch) -> None:
+    def _read_by_name(self, spans: Ints, batch: Batch) -> None:
         """Read from local, plain files that are as the index has them."""
-        kinds = {*zip(entries[:, _ACCESS].tolist(), entries[:, _LAYOUT].tolist())}
-        if any(access != _BY_NAME for access, _ in kinds):
+        keys = set(spans[:, _LAYOUT].tolist())
+        if set(spans[:, _ACCESS].tolist()) != {_BY_NAME}:
             raise Unread
-        spans, parts = self._spans(entries, rows), []
-        for _, key in kinds:
-            at = np.flatnonzero(entries[:, _LAYOUT] == key) if len(kinds) > 1 else None
-            reading = Reading(self.files, None, spans if at is None else spans[at], batch.threads)
+        maps = self._resident.maps(len(spans), self._length, self.files, self._index)
+        parts = []
+        for key in keys:
+            at = np.flatnonzero(spans[:, _LAYOUT] == key) if len(keys) > 1 else None
+            alike = spans if at is None else spans[at]
+            reading = Reading(self.files, None, alike, batch.threads, maps)
             parts.append((at, self._outputs(key, reading)))
         for at, outputs in parts:
             _put(batch, at, outputs)
@@ -202,7 +208,8 @@ class FitsTableDataset(SampleDataset):
         count = None if self._whole else int(self._firsts[number + 1] - self._firsts[number])
         with FitsFile(self.files, number) as file:
             hdu, entry = self._describe(file, number, count)
-            spans = self._spans(entry[None].repeat(len(rows), 0), rows)
+            spans = np.empty((len(rows), len(entry)), np.int64)
+            _find(rows, self._firsts, entry[None], self._whole, spans)
             reading = Reading(self.files, file.source, spans, batch.threads)
             try:
                 outputs = self._outputs(int(entry[_LAYOUT]), reading)
@@ -212,20 +219,15 @@ class FitsTableDataset(SampleDataset):
                 raise DataError(f"{hdu.where}, row {row}, {cause}") from None
         _put(batch, None if len(rows) == batch.size else positions, outputs)
 
-    def _spans(self, entries: Ints, rows: Ints) -> Ints:
-        """Narrow copies of entries to their samples' rows."""
-        if not self._whole:
-            entries[:, START] += rows * entries[:, _STRIDE]
-            entries[:, ROWS] = 1
-        return entries
-
     def _outputs(self, key: int, reading: Reading) -> dict[str, Column]:
-        numbers = reading.spans[:, FILE].tolist() if self._keywords else []
-        outputs: dict[str, Any] = {}
+        outputs: dict[str, Any] = self._layouts[key].read(reading)
+        if not self._keywords:
+            return outputs
+        numbers = reading.spans[:, FILE].tolist()
         for name, values in zip(self._keywords, zip(*map(self._values.__getitem__, numbers))):
             alike = len({*map(type, values)}) == 1 and not isinstance(values[0], str)
             outputs[name] = np.array(values) if alike else list(map(_text_or_array, values))
-        return outputs | self._layouts[key].read(reading)
+        return outputs
 
 
 def _text_or_array(value: Any) -> Any:
@@ -259,6 +261,22 @@ def _fills(nulls: Any) -> dict[str, float]:
         if all(fill.ndim == 0 and fill.dtype.kind in "biuf" for fill in fills.values()):
             return {name: fill.item() for name, fill in fills.items()}
     raise UsageError(f"nulls is {nulls!r}. Give a number by output, like {{'id': -1}}.")
+
+
+@kernel
+def _find(indices: Ints, firsts: Ints, index: Ints, whole: bool, spans: Ints) -> None:
+    """Copy each sample's entry in ``index``, narrowed to its rows."""
+    for k in range(len(indices)):
+        low, high = 0, len(index)
+        while high - low > 1:
+            middle = (low + high) >> 1
+            low, high = (middle, high) if firsts[middle] <= indices[k] else (low, middle)
+        span = spans[k]
+        for i in range(len(span)):
+            span[i] = index[low, i]
+        if not whole:
+            span[START] += (indices[k] - firsts[low]) * span[_STRIDE]
+            span[ROWS] = 1
 
 
 @kernel

@@ -97,7 +97,7 @@ class Transform(nn.Module):
         parts = [self._part(key, value, lone) for key, value in chosen.items()]
         if len(parts) > 1 and self.moves_pixels and self.keys is None:
             names = [spatial_names(part.layout, sample_ndim(part.data)) for part in parts]
-            shared_grid(parts, "".join([a for a in names[0] if all([a in n for n in names])]))
+            shared_grid(parts, "".join([a for a in names[0] if all(a in n for n in names)]))
         results: dict[Any, Any] = self.transform_all(parts)
         if lone:
             results = {key: data[0] for key, data in results.items()}
@@ -172,9 +172,9 @@ def _holds_image(value: Any, ndim: int) -> bool:
     if isinstance(value, (Tensor, np.ndarray)):
         return value.ndim >= ndim
     if isinstance(value, (list, tuple)):  # perhaps of samples
-        return any([_holds_image(item, 2) for item in value[:4]])
+        return any(_holds_image(item, 2) for item in value[:4])
     if isinstance(value, Mapping):
-        return any([_holds_image(item, ndim) for item in value.values()])
+        return any(_holds_image(item, ndim) for item in value.values())
     return _rank(value, True) > 1 or hasattr(value, "getbands")
 
 

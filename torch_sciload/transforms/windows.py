@@ -37,8 +37,8 @@ def read_windows(
     """Resample up to three ``axes`` of each sample to ``shape``.
 
     A window is a start, then a step for each axis, counted in the flattened ``axes``. A sample's is
-    ``basis[0]`` plus the other rows times its ``weights``, which are ``(1 or N, rows - 1)`` integers
-    or bools. The caller keeps every position within the axes.
+    ``basis[0]`` plus the other rows times its ``weights``, which are ``(1 or N, rows - 1)``
+    integers or bools. The caller keeps every position within the axes.
     """
 
     def read(planes: Tensor) -> Tensor:
