@@ -27,7 +27,7 @@ import torch_sciload as sl
 
 from .harness import once
 
-SIDE, MOSAIC, PER_FOLDER, ROWS_A_FILE, BATCH = 16, 4096, 1000, 10_000, 256
+SIDE, MOSAIC, PER_FOLDER, BATCH = 16, 4096, 1000, 256
 Opener = Callable[[], Any]
 
 
@@ -61,17 +61,22 @@ def cutouts(root: Path, count: int) -> Opener:
     return lambda: sl.FitsCutoutDataset(folder, SIDE, centers_yx=centers)
 
 
-def hdf5_rows(root: Path, count: int) -> Opener:
+def hdf5_rows(root: Path, count: int, per_file: int = 10_000) -> Opener:
     def write(folder: Path) -> None:
-        for start in range(0, count, ROWS_A_FILE):
+        for start in range(0, count, per_file):
             with h5py.File(folder / f"{start:07}.h5", "w") as file:
-                file["image"] = noise(min(ROWS_A_FILE, count - start), SIDE, SIDE)
+                file["image"] = noise(min(per_file, count - start), SIDE, SIDE)
 
-    folder = once(root / f"rows{count}", write)
+    folder = once(root / f"rows{count}_{per_file}", write)
     return lambda: sl.Hdf5Dataset(folder, {"image": "image"})
 
 
-KINDS = {"FITS files": fits_files, "cutouts": cutouts, "HDF5 rows": hdf5_rows}
+KINDS = {
+    "FITS files": fits_files,
+    "cutouts": cutouts,
+    "HDF5 rows, one file": lambda root, count: hdf5_rows(root, count, count),
+    "HDF5 rows, 10,000 a file": hdf5_rows,
+}
 
 
 def usage() -> np.ndarray:
@@ -87,13 +92,13 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.perf_counter() - start
 
 
-def measure(kind: str, root: Path, count: int, workers: int, epochs: int) -> str:
+def measure(kind: str, root: Path, count: int, workers: int, epochs: int, start: str) -> str:
     """A line of the table."""
     next(iter(DataLoader(KINDS[kind](root, PER_FOLDER)(), BATCH)))  # imports, and loads kernels
     opener, before = KINDS[kind](root, count), usage()
     dataset, opening = timed(opener)
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
-    loader = DataLoader(dataset, BATCH, shuffle=True, **options)
+    options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": start}
+    loader = DataLoader(dataset, BATCH, shuffle=True, **options if workers else {})
     seconds, held = [], []
     for epoch in range(1, epochs + 1):
         seen, taken = timed(lambda: sum(len(batch["image"]) for batch in loader))
@@ -113,6 +118,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2])
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--start-method", default=multiprocessing.get_start_method())
     parser.add_argument("--check", action="store_true", help="make the data; time nothing")
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "sciload-bench"))
     options = parser.parse_args()
@@ -121,16 +127,13 @@ def main() -> None:
         "| MB, after a tenth of the epochs and all | Handles, likewise |\n" + "|---" * 9 + "|"
     )
     root, spawn = options.data / "scale", multiprocessing.get_context("spawn")
-    usual = multiprocessing.get_start_method(), True  # a spawned process would spawn its workers
     for kind, make in KINDS.items():
         for count in options.samples * any(word in kind for word in options.words or [""]):
             make(root, count)
             for workers in [] if options.check else options.workers:
-                with ProcessPoolExecutor(
-                    1, spawn, multiprocessing.set_start_method, usual
-                ) as fresh:
-                    line = fresh.submit(measure, kind, root, count, workers, options.epochs)
-                    print(line.result(), flush=True)
+                with ProcessPoolExecutor(1, spawn) as fresh:
+                    job = kind, root, count, workers, options.epochs, options.start_method
+                    print(fresh.submit(measure, *job).result(), flush=True)
 
 
 if __name__ == "__main__":
