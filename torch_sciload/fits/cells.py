@@ -28,7 +28,7 @@ _SCRATCH_BYTES = 1 << 16
 _CALL_BYTES = 2048  # as many could be copied in the time of one more system call
 _MOST_SHARED_BYTES = 1 << 30  # by which cells that overlap may exceed their heap
 _MOST_MAPPED_FILES, _MOST_MAPPED_BYTES = 4096, 2 << 30  # what may be expected to stay cached
-_PAGE_BYTES = 4096
+_PIECE_BYTES = 256  # copied between requests for the same piece of the next row
 _NOWHERE, _FIRST = np.empty((0, INODE + 1), np.int64), np.zeros(1, np.int64)
 
 
@@ -257,8 +257,8 @@ def _read_spans(
                 return k
         at = _address(maps, span)
         if at:
-            _announce(_address(maps, following), following[ROWS], stride, plan)
-            _copy_rows(at, span[ROWS], stride, plan, firsts[k])
+            ahead = _address(maps, following) - at
+            _copy_rows(at, span[ROWS], stride, plan, firsts[k], ahead)
         else:
             good = _read_rows(fd, span[START], span[ROWS], stride, plan, firsts[k], scratch)
         if handle == _BY_NAME and (
@@ -283,20 +283,8 @@ def _address(maps: Ints, span: Ints) -> int:
 
 
 @subkernel
-def _announce(at: int, rows: int, stride: int, plan: Ints) -> None:
-    """Start on each cell's first pages: the processor's read-ahead stops at their edges."""
-    for column in plan:
-        start = at + column[_OFFSET]
-        stop = start + min((rows - 1) * stride + column[_BYTES], 4 * _PAGE_BYTES)
-        while at and start < stop:
-            for line in range(start, min(start + 256, stop), 64):
-                prefetch(line)
-            start = (start | _PAGE_BYTES - 1) + 1
-
-
-@subkernel
-def _copy_rows(at: int, rows: int, stride: int, plan: Ints, first: int) -> None:
-    """Cells from memory, where the first of the rows begins ``at`` an address."""
+def _copy_rows(at: int, rows: int, stride: int, plan: Ints, first: int, ahead: int) -> None:
+    """Cells of the rows ``at`` an address, while those ``ahead`` of them load into the cache."""
     step = max(syscalls.CACHE_BYTES // max(stride, 1), 1)
     for row in range(0, rows, step):
         count = min(step, rows - row)
@@ -305,7 +293,14 @@ def _copy_rows(at: int, rows: int, stride: int, plan: Ints, first: int) -> None:
             target = column[_TARGET] + (first + row) * size
             source = at + row * stride + column[_OFFSET]
             if count == 1 or size == stride:
-                copy_swapped(target, source, count * size, width, flip)
+                done = 0
+                while done + _PIECE_BYTES < count * size:
+                    for line in range(0, _PIECE_BYTES, 64):
+                        prefetch(source + ahead + done + line)
+                    copy_swapped(target + done, source + done, _PIECE_BYTES, width, flip)
+                    done += _PIECE_BYTES
+                prefetch(source + ahead + done)
+                copy_swapped(target + done, source + done, count * size - done, width, flip)
             else:
                 _spread(target, source, size, stride, count)
                 swap_in_place(target, count * size, width, flip)
@@ -338,7 +333,7 @@ def _read_rows(
                 if not read_swapped(handle, target, size, at + low, width, flip):
                     return False
             elif read_at(handle, scratch, (count - 1) * stride + high - low, at + low):
-                _copy_rows(scratch - low, count, stride, plan[left:right], first + row)
+                _copy_rows(scratch - low, count, stride, plan[left:right], first + row, 0)
             else:
                 return False
             left = right

@@ -180,9 +180,10 @@ def _holds_image(value: Any, ndim: int) -> bool:
 
 def role_of(key: Any, value: Any) -> str | None:
     """An output's ``tv_tensors`` type, or else ``"Mask"`` if its name or its dtype says so."""
-    named = isinstance(key, str) and key.lower().rpartition("_")[2] in ("mask", "masks")
-    masks = named or getattr(value, "dtype", None) is torch.bool
-    return tv_mark(value) or ("Mask" if masks else None)
+    if type(value) is not Tensor and (mark := tv_mark(value)):
+        return mark
+    named = isinstance(key, str) and f"_{key}".lower().endswith(("_mask", "_masks"))
+    return "Mask" if named or getattr(value, "dtype", None) is torch.bool else None
 
 
 def shared_grid(parts: list[Part], names: str | None) -> tuple[str, list[list[int]]]:

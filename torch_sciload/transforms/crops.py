@@ -55,7 +55,7 @@ def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) ->
         elif ((places := corners.numpy()) < 0).any() or (places > room).any():
             raise UsageError(f"To crop {shape} out of {grid}, corners must be 0 to {room}.")
         steps = steps_of(grid)
-        basis = [[0, *steps], *[[step, *[0] * len(axes)] for step in steps]]
+        basis = (0, *steps), *[(step, *[0] * len(axes)) for step in steps]
         return read_windows(data, axes, shape, corners, basis)
 
     return stacked(each(batch, dense, as_rows("corner", corner, batch, len(axes), whole=True)))
@@ -80,7 +80,7 @@ class RandomCrop(RandomTransform):
         """``(N, axes)`` corners."""
         names, grid = shared_grid(parts, None)
         room = np.array(grid) - as_size(self.size, len(names)) + 1
-        u = self.stream.uniform(len(parts[0].data), len(names))
+        u = self.uniform(parts, len(names))
         return torch.from_numpy((u * room).astype(np.int64))
 
     def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:

@@ -25,7 +25,6 @@ Floats = NDArray[np.float64]
 Range = float | tuple[float, float]
 
 _SLOTS, _SLOTS_PER_RANK = 1024, 64
-_WORD = np.dtype("<u4")
 
 
 class Stream:
@@ -52,19 +51,30 @@ class Stream:
     def uniform(self, *shape: int) -> Floats:
         """The next draw: numbers in [0, 1)."""
         rank = self._rank()
-        key: tuple[object, ...]
         if self.seed is None:  # torch seeds its own generator anew for each worker and epoch
-            key = (torch.randint(1 << 62, (), device="cpu").item(),)
+            state = torch.randint(1 << 62, (), device="cpu").item()
         else:
             self.calls += 1
-            key = (self.name, self.seed, self.calls)
+            key: tuple[object, ...] = (self.name, self.seed, self.calls)
             if worker := get_worker_info():
                 if self.worker[0] != os.getpid():
                     count = self.starts[(rank * _SLOTS_PER_RANK + worker.id) % _SLOTS]
                     self.worker = os.getpid(), int(count.add_(1))
                 key += worker.id, self.worker[1]
-        data = hashlib.shake_128(repr((rank, key)).encode()).digest(4 * math.prod(shape))
-        return np.ndarray(shape, _WORD, data) * 2.0**-32
+            state = int.from_bytes(hashlib.shake_128(repr(key).encode()).digest(8)) >> 2
+        out = np.empty(shape)
+        _split_mix(state, rank << 40, out.ravel())
+        return out
+
+
+@kernel
+def _split_mix(state: Any, first: int, out: Floats) -> None:
+    """SplitMix64's numbers from place ``first`` on. Each rank has a stretch of its own."""
+    for i in range(len(out)):
+        z = np.uint64(state) + np.uint64(first + i) * np.uint64(0x9E3779B97F4A7C15)
+        z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        out[i] = (z >> np.uint64(32)) * 2.0**-32  # so coarse that n * out[i] never rounds up to n
 
 
 class RandomTransform(Transform):
@@ -81,6 +91,11 @@ class RandomTransform(Transform):
         super().__init__(keys, layout)
         self.seed, self.axis_names = seed if seed is None else int(seed), axis_names
         self.stream = Stream(type(self).__name__ + (axis_names or ""), self.seed)
+
+    def uniform(self, parts: list[Part], *shape: int) -> Floats:
+        """The next draw: ``(N, *shape)`` numbers in [0, 1)."""
+        data = parts[0].data
+        return self.stream.uniform(data.shape[0] if isinstance(data, Tensor) else len(data), *shape)
 
     def draw(self, parts: list[Part]) -> Any:
         """The parameters for a batch, made on the host from its shape alone."""

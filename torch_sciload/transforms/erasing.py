@@ -180,7 +180,7 @@ class RandomErase(RandomTransform):
     def draw(self, parts: list[Part]) -> tuple[str, Tensor, int]:
         """The axes, int64 ``(N, regions, 2, axes)`` starts and stops, and a seed for noise."""
         names, grid = shared_grid(parts, self.axis_names)
-        u = self.stream.uniform(len(parts[0].data), int(self.count[1]), 4 + len(names))
+        u = self.uniform(parts, int(self.count[1]), 4 + len(names))
         boxes = draw_boxes(u, grid, self.area, self.aspect, self.count, self.p)
         return names, torch.from_numpy(boxes), int.from_bytes(u.tobytes()[8:24]) % (2**61 - 1)
 

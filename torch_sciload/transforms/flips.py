@@ -10,7 +10,7 @@ from .base import Keys, Part
 from .draws import RandomTransform, as_number
 from .fills import as_rows
 from .layout import B, Batch, each, find_axes, remembered, sample_ndim, spatial_names, to_device
-from .windows import read_windows, steps_of
+from .windows import Basis, read_windows, steps_of
 
 
 def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str | None = None) -> B:
@@ -39,18 +39,18 @@ def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str |
 
 
 @remembered
-def _reversals(size: torch.Size, *axes: int) -> tuple[list[int], list[int], list[list[int]]]:
+def _reversals(size: torch.Size, *axes: int) -> tuple[list[int], list[int], Basis]:
     """The axes to read, their lengths, and a basis with a row that reverses each of ``axes``."""
     # Later axes are read along, unflipped, so that the batch need not be rearranged first.
     trailing = list(range(min(axes), len(size) - 1))
     read = trailing if len(trailing) <= 3 else sorted(axes)
     shape = [size[axis + 1] for axis in read]
     steps = steps_of(shape)
-    basis = [[0, *steps]]
+    basis = [(0, *steps)]
     for axis in axes:
         step = steps[read.index(axis)]
-        basis.append([step * (size[axis + 1] - 1), *[-2 * step * (axis == it) for it in read]])
-    return read, shape, basis
+        basis.append((step * (size[axis + 1] - 1), *[-2 * step * (axis == it) for it in read]))
+    return read, shape, tuple(basis)
 
 
 def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None) -> B:
@@ -77,11 +77,11 @@ def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None
         h, w = (data.shape[axis + 1] for axis in axes)
         if h != w and len(cases) > 1:
             raise _not_square(h, w)
-        table = [[0, w, 1], [w - 1, -1, w], [h * w - 1, -w, -1], [(h - 1) * w, 1, -w]]
-        table += [[at + (n - 1) * dx, dy, -dx] for (at, dy, dx), n in zip(table, (w, h, w, h))]
+        table = [(0, w, 1), (w - 1, -1, w), (h * w - 1, -w, -1), ((h - 1) * w, 1, -w)]
+        table += [(at + (n - 1) * dx, dy, -dx) for (at, dy, dx), n in zip(table, (w, h, w, h))]
         odd = h != w and (turns if isinstance(turns, int) else int(cases)) % 2
         chosen = cases[:, None] == torch.arange(8, device=cases.device)
-        return read_windows(data, axes, (w, h) if odd else (h, w), chosen, [[0, 0, 0], *table])
+        return read_windows(data, axes, (w, h) if odd else (h, w), chosen, ((0, 0, 0), *table))
 
     return each(batch, dense, cases)
 
@@ -115,10 +115,10 @@ class RandomFlip(RandomTransform):
 
     def draw(self, parts: list[Part]) -> tuple[str, Tensor]:
         """The axes, and ``(N, axes)`` bools."""
-        names = self.axis_names or max(
-            [spatial_names(part.layout, sample_ndim(part.data)) for part in parts], key=len
-        )
-        return names, torch.from_numpy(self.stream.uniform(len(parts[0].data), len(names)) < self.p)
+        names = self.axis_names or spatial_names(parts[0].layout, sample_ndim(parts[0].data))
+        for part in [] if self.axis_names else parts[1:]:
+            names = max(names, spatial_names(part.layout, sample_ndim(part.data)), key=len)
+        return names, torch.from_numpy(self.uniform(parts, len(names)) < self.p)
 
     def apply_draw(self, parts: list[Part], drawn: tuple[str, Tensor]) -> dict[Any, Batch]:
         return {p.key: flip(p.data, drawn[1], axis_names=drawn[0], layout=p.layout) for p in parts}
@@ -152,7 +152,7 @@ class RandomRot90(RandomTransform):
                 height, width = (part.data.shape[axis + 1] for axis in axes)
                 if height != width:
                     raise _not_square(height, width)
-        u = self.stream.uniform(2, len(parts[0].data))
+        u = self.uniform(parts, 2).T
         turns = torch.from_numpy((4 * u[0]).astype("i8"))
         return turns, torch.from_numpy(u[1] < 0.5) if self.mirror else None
 

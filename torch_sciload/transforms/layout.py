@@ -90,9 +90,9 @@ def sizes(batch: Batch, axes: Sequence[int]) -> list[list[int]]:
 
 def each(batch: B, function: Callable[..., Tensor], *rows: Any) -> B:
     """``function(dense batch, *rows)``. A ragged sample goes alone, with its row of each."""
-    sample_ndim(batch)
-    if isinstance(batch, Tensor):
+    if isinstance(batch, Tensor) and batch.ndim:
         return function(batch, *rows)  # type: ignore[return-value]
+    sample_ndim(batch)
     parts = [
         function(sample[None], *[row if len(row) == 1 else row[i : i + 1] for row in rows])[0]
         for i, sample in enumerate(batch)
@@ -107,14 +107,13 @@ def stacked(batch: Batch) -> Tensor:
 
 def with_axes_last(batch: Tensor, axes: list[int], function: Callable[[Tensor], Tensor]) -> Tensor:
     """Call ``function`` on ``(N, planes, *axes)``, and give its result the layout of ``batch``."""
+    if batch.ndim == 4 and axes == [1, 2]:
+        return function(batch)
     first = batch.ndim - len(axes)
     source, last = [axis + 1 for axis in axes], list(range(first, batch.ndim))
     moved = batch if source == last else batch.movedim(source, last)
-    if first == 2:
-        result = function(moved)
-    else:
-        result = function(moved.flatten(1, first - 1) if first > 2 else moved[:, None])
-        result = result.view(*moved.shape[:first], *result.shape[2:])
+    result = function(moved.flatten(1, first - 1) if first > 1 else moved[:, None])
+    result = result.view(*moved.shape[:first], *result.shape[2:])
     return result if source == last else result.movedim(last, source).contiguous()
 
 

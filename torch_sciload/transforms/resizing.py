@@ -262,7 +262,7 @@ class RandomResizedCrop(RandomTransform):
     def draw(self, parts: list[Part]) -> Tensor:
         """``(N, 4)`` boxes."""
         grid = shared_grid(parts, "HW")[1]
-        u = self.stream.uniform(len(parts[0].data), 1, 6)
+        u = self.uniform(parts, 1, 6)
         start, stop = draw_boxes(u, grid, self.area, self.aspect)[:, 0].swapaxes(0, 1)
         return torch.from_numpy(np.hstack([start, stop - start]))
 

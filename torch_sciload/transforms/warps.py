@@ -250,7 +250,7 @@ class RandomAffine(RandomTransform):
 
     def draw(self, parts: list[Part]) -> Tensor:
         """``(N, 2, 3)`` matrices."""
-        u = self.stream.uniform(len(parts[0].data), 6)
+        u = self.uniform(parts, 6)
         options = np.array(
             (*self.degrees, *self.shear, *self.scale, *self.translate, self.p), float
         )

@@ -1,5 +1,6 @@
 """Moving pixels without changing them. A crop, a flip and a turn are each a strided window."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,10 @@ from ..core import tensors
 from ..core.jit import array_at, copy_bytes, kernel, stack_space
 from .layout import WORD_LIKE, array, launch, on_host, to_device, with_axes_last
 
+Basis = tuple[tuple[int, ...], ...]
+
 _TILE = 16
+_as_array = functools.lru_cache(256)(np.array)
 
 
 def steps_of(shape: Sequence[int]) -> list[int]:
@@ -32,7 +36,7 @@ def take(planes: Tensor, index: Tensor) -> Tensor:
 
 
 def read_windows(
-    batch: Tensor, axes: list[int], shape: Sequence[int], weights: Tensor, basis: list[list[int]]
+    batch: Tensor, axes: list[int], shape: Sequence[int], weights: Tensor, basis: Basis
 ) -> Tensor:
     """Resample up to three ``axes`` of each sample to ``shape``.
 
@@ -46,7 +50,7 @@ def read_windows(
             planes, (count, depth, *grid) = planes.contiguous(), planes.shape
             out = tensors.empty((count, depth, *shape), planes.dtype)
             places = planes.data_ptr(), out.data_ptr(), depth, math.prod(grid), *(1, 1, *shape)[-3:]
-            plan = places, WORD_LIKE[planes.itemsize], array(weights), np.array(basis)
+            plan = places, WORD_LIKE[planes.itemsize], array(weights), _as_array(basis)
             launch(lambda a, b: _read(a, b, *plan), count * depth, out.nbytes)
             return out
         table = to_device(torch.tensor(basis, device="cpu"), weights.device)
