@@ -124,6 +124,19 @@ def test_a_changed_file_is_indexed_again_and_its_old_entries_go(folder, cache_di
     assert sum(it.stat().st_size for it in journals(cache_dir)) == size
 
 
+@pytest.mark.parametrize("at_first", ["smaller", "absent"])
+def test_samples_behind_an_external_link_are_listed_as_they_are_now(tmp_path, at_first):
+    with h5py.File(master := tmp_path / "master.h5", "w") as file:
+        file["part"] = h5py.ExternalLink("part.h5", "/")
+    if at_first == "smaller":
+        with h5py.File(tmp_path / "part.h5", "w") as file:
+            file["s0/small"] = 0
+    assert len(sl.Hdf5Dataset(master, "small", samples="groups")) == 1
+    write(tmp_path / "part.h5", 0)
+    dataset = sl.Hdf5Dataset(master, "small", samples="groups")
+    assert [sample["small"].item() for sample in dataset] == list(range(SAMPLES))
+
+
 def test_an_error_that_is_kept_does_not_keep_old_metadata(folder):
     with pytest.raises(sl.DataError) as kept:
         sl.Hdf5Dataset(folder, ["small", "absent"], samples="groups")[0]

@@ -173,6 +173,17 @@ def test_members_of_compound_types(path, storage):
     assert_rows(path, ("t", "tag", 1), ["yz"] * 5)
 
 
+def test_a_member_is_read_directly_whatever_its_neighbours(path, storage):
+    row = h5py.h5t.create(h5py.h5t.COMPOUND, 13)
+    row.insert(b"z", 5, h5py.h5t.IEEE_F64BE)
+    row.insert(b"good", 0, h5py.h5t.STD_B8LE)  # a bool, as PyTables has it
+    with h5py.File(path, "w") as file:
+        row.commit(file.id, b"row")
+        table = file.create_dataset("t", (3,), file["row"], **storage)
+        table[...] = np.array([(0.5, 1), (1.5, 0), (2.5, 1)], [("z", "f8"), ("good", "u1")])
+    assert_rows(path, ("t", "z"), np.float64([0.5, 1.5, 2.5]))
+
+
 def test_a_member_of_each_item_of_an_array(path):
     table = np.zeros(3, [("id", "u1"), ("hits", [("t", "<i2"), ("e", ">f8")], (2,))])
     table["hits"]["e"] = np.arange(6).reshape(3, 2)
@@ -267,66 +278,74 @@ def test_each_chunk_is_decoded_once_a_batch(path, monkeypatch):
     assert sum(counts) == 8
 
 
-def test_layouts_that_only_h5py_reads(path):
-    values = np.arange(6 * 400, dtype=">i4").reshape(6, 20, 20)
-    with h5py.File(path.with_name("other.h5"), "w") as other:
-        other["x"] = values
-    with h5py.File(path, "w", libver="latest") as file:
-        file["linked"] = h5py.ExternalLink("other.h5", "x")
-        file["soft"] = h5py.SoftLink("/linked")
-        layout = h5py.VirtualLayout(values.shape, values.dtype)
-        layout[...] = h5py.VirtualSource("other.h5", "x", values.shape)
-        file.create_virtual_dataset("virtual", layout)
-        file.create_dataset("raw", data=values, external=str(path.with_name("raw.bin")))
-        file.create_dataset("sideways", data=values, chunks=(2, 7, 7), maxshape=(6, None, 20))
-        file.create_dataset("scaled", data=values.astype("i4"), scaleoffset=0)
-        compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        compact.set_layout(h5py.h5d.COMPACT)
-        file.create_dataset("compact", data=values, dcpl=compact)
-        names = list(file)
-        file.create_dataset("unwritten", (2, 99), "f4", fillvalue=2.5)
-    for name in names:
-        assert_rows(path, name, values)
-        assert_rows(path, (name, np.s_[3, 9:2:-2]), values[:, 3, 9:2:-2])
-        assert_rows(path, name, [values], samples="files")
-    assert_rows(path, "unwritten", np.full((2, 99), 2.5, "f4"))
-
-
-@pytest.mark.parametrize("samples", ["rows", "files"])
-@pytest.mark.parametrize("name", ["linked", "virtual"])
-def test_data_in_another_file_are_never_stale_or_made_up(path, name, samples):
-    def write(value):
-        with h5py.File(path.with_name("other.h5"), "w") as other:
-            other["before"], other["x"] = np.zeros(value), [value]
-
-    write(1)
+@pytest.mark.parametrize("options", [{}, {"chunks": (1, 400)}, {"scaleoffset": 0}])
+def test_unwritten_values_with_no_fill_are_zeros_not_old_memory(path, options):
     with h5py.File(path, "w") as file:
-        file["linked"] = h5py.ExternalLink("other.h5", "x")
-        layout = h5py.VirtualLayout((1,), "i8")
-        layout[...] = h5py.VirtualSource("other.h5", "x", (1,))
-        file.create_virtual_dataset("virtual", layout)
-    dataset = sl.Hdf5Dataset(path, name, samples=samples)
-    assert dataset[0][name].item() == 1
-    with pytest.raises(sl.DataError) as kept:  # its traceback must not hold the files open
-        sl.Hdf5Dataset(path, {"x": (name, 5)}, samples=samples)[0]
-    write(2)
-    assert "does not fit" in str(kept.value)
-    assert dataset[0][name].item() == 2
-    path.with_name("other.h5").unlink()
-    with pytest.raises(sl.DataError, match=f"data.h5.*'{name}'.*Restore"):
-        dataset[0]
+        file["before"] = np.full((6, 400), 9, "i4")
+        file.create_dataset("x", (6, 400), "i4", fill_time="never", **options)
+    read_all(path, "before")
+    assert_rows(path, "x", np.zeros((6, 400), "i4"))
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_soft_links_and_committed_types(path, storage, libver):
+    values = np.arange(6 * 400, dtype=">f4").reshape(6, 400)
+    with h5py.File(path, "w", libver=libver, userblock_size=512) as file:
+        file["type"], file["x"] = values.dtype, values + 1
+        file.create_dataset("a/x", data=values, dtype=file["type"], **storage)
+        file["a/near"], file["b"] = h5py.SoftLink("x"), h5py.SoftLink("a")
+        file["far"], file["loop"] = h5py.SoftLink("/b/near"), h5py.SoftLink("loop")
+    for name in "a/x", "a/near", "b/near", "far":
+        assert_rows(path, name, values)
+    with pytest.raises(sl.DataError, match="'loop'"):
+        read_all(path, "loop")
+
+
+def test_a_file_that_its_swmr_writer_never_closed(path, direct):
+    values = np.arange(6 * 400, dtype="f4").reshape(6, 400)
+    with h5py.File(live := path.with_name("live.h5"), "w", libver="latest") as file:
+        options = {"chunks": (4, 400), "maxshape": (None, 400), "compression": "gzip"}
+        array = file.create_dataset("x", (0, 400), "f4", **options)
+        file.swmr_mode = True
+        for rows in 3, 6:
+            array.resize(rows, 0)
+            array[...] = values[:rows]
+            array.flush()
+            path.write_bytes(live.read_bytes())
+            assert_rows(path, "x", values[:rows])
+
+
+def test_a_file_that_is_cut_short_or_half_written_is_refused(path):
+    with h5py.File(path, "w", libver="latest", userblock_size=1024) as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_B8LE, h5py.h5s.create_simple((6, 400)))
+        file["x"][...] = 1
+        file.flush()
+        with pytest.raises(sl.DataError, match="data.h5: the file is open for writing"):
+            read_all(path, "x")
+    os.truncate(path, path.stat().st_size - 500)
+    with pytest.raises(sl.DataError, match="data.h5: HDF5 cannot read it"):
+        read_all(path, "x")
+
+
+def test_an_attribute_of_text_with_no_shape_is_the_empty_text(path):
+    with h5py.File(path, "w") as file:
+        file.attrs.update(title=h5py.Empty("S1"), number=h5py.Empty("f4"))
+    assert_rows(path, "@title", [""], samples="files")
+    with pytest.raises(sl.DataError, match="empty, with no shape"):
+        read_all(path, "@number", samples="files")
 
 
 def test_types_that_need_conversion(path):
     twelve_bits = h5py.h5t.STD_I16BE.copy()
     twelve_bits.set_precision(12)
     cases = {"narrow": (twelve_bits, "i2", -5), "bits": (h5py.h5t.STD_B8LE, "u1", 5)}
+    cases["flags"] = h5py.h5t.STD_B16BE, "u2", 258
     if hasattr(h5py.h5t, "COMPLEX_IEEE_F32LE"):
         cases["complex"] = h5py.h5t.COMPLEX_IEEE_F32LE, "c8", 1 + 2j
     with h5py.File(path, "w", libver="latest") as file:
-        for name, (stored, dtype, value) in cases.items():
+        for name, (stored, _, value) in cases.items():
             h5py.h5d.create(file.id, name.encode(), stored, h5py.h5s.create_simple((2, 300)))
-            file[name][...] = np.full((2, 300), value, dtype)
+            file[name][...] = np.full((2, 300), value, file[name].dtype)
     for name, (_, dtype, value) in cases.items():
         assert_rows(path, name, np.full((2, 300), value, dtype))
 

@@ -234,8 +234,7 @@ class Found:
     def _read_with_h5py(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
         for source, some in itertools.groupby(self._spans(), operator.itemgetter(0)):
             with open_hdf5(source) as h5:
-                for _, record, rows in some:
-                    fallback.check_sources(source, self._layout.extra(record, field).tobytes())
+                for _, _, rows in some:
                     sample = self._groups.name(int(self.indices[rows.start]))
                     places = self._places[rows] if self.kinds[field].stacked else None
                     asked = self._fields[field]

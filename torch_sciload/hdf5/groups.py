@@ -14,7 +14,7 @@ from ..core import threads
 from ..core.errors import DataError
 from ..core.files import FileList
 from ..core.syscalls import Ints
-from .files import H5PY_ERRORS, decode, encode, open_hdf5
+from .files import H5PY_ERRORS, decode, encode, leaves_file, open_hdf5
 from .journal import Journal
 
 logger = logging.getLogger("torch_sciload")
@@ -196,12 +196,16 @@ def _listing(files: FileList, file: int, heads: tuple[str, ...]) -> list[str]:
         journal = Journal(source, files.location(file), f"groups {heads!a}")
         if not (entries := journal.read()):
             with open_hdf5(source) as opened:
+                entered: list[str] = []
                 if heads:
-                    samples, others = _search(opened, "", heads, frozenset())
+                    samples, others = _search(opened, "", heads, frozenset(), entered)
                 else:
                     samples, others = list(map(_text, opened)), []
+                # What lies behind an external link may change while this file does not.
+                lasting = not any(leaves_file(opened, encode(name)) for name in entered)
             entries = [encode("\0".join([*samples, "", *others, ""]))]
-            journal.append(entries)
+            if lasting:
+                journal.append(entries)
     names = decode(entries[0]).split("\0")[:-1]
     end = names.index("")
     if end and (others := names[end + 1 :]):
@@ -225,9 +229,12 @@ def _text(name: str | bytes) -> str:
 
 
 def _search(
-    group: Any, prefix: str, heads: tuple[str, ...], above: frozenset[Any]
+    group: Any, prefix: str, heads: tuple[str, ...], above: frozenset[Any], entered: list[str]
 ) -> tuple[list[str], list[str]]:
-    """The samples under a group, and the groups there that are not samples."""
+    """The samples under a group, and the groups there that are not samples.
+
+    ``entered`` gains each group whose own children decided that, and each broken link.
+    """
     if group.id in above or len(above) >= MOST_DEPTH:
         return [], []
     holds = {_text(name): _holds(group.id, encode(_text(name)), heads) for name in group}
@@ -237,12 +244,17 @@ def _search(
         if held:
             samples.append(prefix + name)
         elif held is not None:
-            child = group[encode(name)]
+            entered.append(prefix + name)
+            try:
+                child = group[encode(name)]
+            except H5PY_ERRORS:  # a broken link or a damaged group: reading it will say so
+                samples.append(prefix + name)
+                continue
             # A sample that has lost its fields must fail when it is read, not vanish.
             if first is not None and _alike(name, child, first, group[encode(first)]):
                 samples.append(prefix + name)
                 continue
-            inner, strays = _search(child, f"{prefix}{name}/", heads, above | {group.id})
+            inner, strays = _search(child, f"{prefix}{name}/", heads, above | {group.id}, entered)
             samples += inner
             others += strays if inner else [prefix + name]
     return samples, others
@@ -263,7 +275,7 @@ def _holds(parent: Any, name: bytes, heads: tuple[str, ...]) -> bool | None:
     try:
         return False if isinstance(h5o.open(parent, name), h5g.GroupID) else None
     except H5PY_ERRORS:
-        return True  # a broken link or a damaged group: reading it will say so
+        return False
 
 
 def _alike(name: str, group: Any, other_name: str, other: Any) -> bool:

@@ -57,7 +57,7 @@ class Layout:
         return self._plans[number]
 
     def extra(self, record: bytes, number: int) -> Bytes:
-        """A field's text, chunk table or list of other files."""
+        """A field's text or chunk table."""
         start = _READ_WORD(record, 8 * self.starts[number])[0]
         return np.frombuffer(record, np.uint8, _READ_WORD(record, start)[0], start + 8)
 

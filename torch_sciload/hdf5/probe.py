@@ -10,13 +10,13 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5t
+from h5py import h5d, h5g, h5i, h5l, h5t
 
 from ..core.errors import DataError
 from ..core.source import LocalSource, Source
-from . import chunks, headers
+from . import chunks, headers, virtual
 from .fields import Field, Kind
-from .files import H5PY_ERRORS, encode, text_of, unreadable
+from .files import H5PY_ERRORS, MOST_LINKS, encode, leaves_file, text_of, unreadable
 from .heaps import REFERENCE
 
 _INLINE_BYTES = 256  # values up to this size are kept in the index
@@ -25,7 +25,7 @@ _TEXT, _ELSEWHERE = Kind("text"), Kind("h5py")
 _NO_HEADER = b"", b"", 0
 _NOT_FROM_URL = "it lies in another file, which a URL cannot lead to. Read a local copy."
 
-# A field's kind; its offset, or its bytes, chunk table or other files; and its rows, if stacked.
+# A field's kind; its offset, or its bytes or chunk table; and its rows, if stacked.
 Place = tuple[Kind, int | bytes, int]
 
 
@@ -74,11 +74,11 @@ class Prober:
         kind = Kind.of("h5py", self.stacked, shape, dtype, field)
         rows, creation = shape[0] if kind.stacked else -1, found.id.get_create_plist()
         if foreign or creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
-            others = _virtual_sources(creation)
+            others = any(file != "." for file, _ in virtual.sources(creation))
             if (others or found.external) and not isinstance(file.source, LocalSource):
                 raise DataError(_NOT_FROM_URL)
             file.lasting &= not (self.stacked and None in found.maxshape)
-            return kind, b"" if foreign else others, rows
+            return kind, b"", rows
 
         heap, stored = _heap_type(found) if dtype.kind == "O" else "", kind
         if heap:
@@ -134,18 +134,23 @@ class OpenFile:
     def group(self, path: bytes) -> Any:
         """A group's identifier, if it is in this very file."""
         try:
-            if self._local or not _leaves_file(self.h5, path):
+            if self._local or not leaves_file(self.h5, path):
                 group = h5g.open(self.h5.id, path)
                 return group if group.fileno == self._number else None
         except H5PY_ERRORS:
             pass
         return None
 
-    def header(self, group: Any, name: bytes) -> tuple[bytes, bytes, int]:
-        """What `headers.parse` makes of a group's child; empty if nothing."""
+    def header(self, group: Any, name: bytes, depth: int = 0) -> tuple[bytes, bytes, int]:
+        """What `headers.parse` makes of a group's child, if it is in this file; else empty."""
         with contextlib.suppress(*H5PY_ERRORS):
-            if group is not None and (link := group.links.get_info(name)).type == h5l.TYPE_HARD:
+            link = None if group is None else group.links.get_info(name)
+            if link and link.type == h5l.TYPE_HARD:
                 return headers.parse(self.read, self.base, link.u) or _NO_HEADER
+            if link and link.type == h5l.TYPE_SOFT and depth < MOST_LINKS:
+                target = posixpath.join(h5i.get_name(group), group.links.get_val(name))
+                parent, leaf = posixpath.split(target)
+                return self.header(self.group(parent), leaf, depth + 1)
         return _NO_HEADER
 
 
@@ -154,31 +159,12 @@ def _read_remote(source: Source, size: int, offset: int) -> bytes:
     return source.read(offset, size).tobytes() if size > 0 else b""
 
 
-def _leaves_file(h5: Any, path: bytes, depth: int = 0) -> bool:
-    """Whether the way to ``path`` has an external link."""
-    links, walked = h5.id.links, b"/"
-    for step in path.split(b"/"):
-        parent, walked = walked, posixpath.join(walked, step)
-        if step in (b"", b"."):
-            continue
-        try:
-            kind = links.get_info(walked).type
-        except H5PY_ERRORS:
-            return False
-        if kind == h5l.TYPE_SOFT and depth < 16:
-            if _leaves_file(h5, posixpath.join(parent, links.get_val(walked)), depth + 1):
-                return True
-        elif kind != h5l.TYPE_HARD:
-            return True
-    return False
-
-
 def lookup(h5: Any, name: str, field: Field, source: Source) -> tuple[Any, bool]:
     """A field of the sample ``name``, as a dataset or a value, and if it is in another file."""
     group, path, attribute = posixpath.join("/", name), field.path, None
     while True:
         full = encode(posixpath.join(group, path))
-        foreign = _leaves_file(h5, full)
+        foreign = leaves_file(h5, full)
         if foreign and not isinstance(source, LocalSource):
             raise DataError(_NOT_FROM_URL)
         present = h5.id.__contains__(full)
@@ -191,13 +177,15 @@ def lookup(h5: Any, name: str, field: Field, source: Source) -> tuple[Any, bool]
         except KeyError as error:
             raise DataError(f"cannot follow the link to it: {error}. Restore its target.") from None
         if foreign:
-            h5.foreign.append(found)
+            h5.adopt(found)
         if attribute is None and isinstance(found, h5py.Dataset):
             return found, foreign
         if attribute is None:
             raise DataError(f"it is not a dataset, but holds {_some(found)}. Choose a dataset.")
         if attribute in found.attrs:
             value = found.attrs[attribute]
+            if isinstance(value, h5py.Empty) and value.dtype.kind == "S":
+                value = ""  # as netCDF and PyTables store it
             if isinstance(value, h5py.Empty):
                 raise DataError("it is empty, with no shape. Choose a field that holds values.")
             return np.asarray(value, object if type(value) in (str, bytes) else None), foreign
@@ -237,22 +225,16 @@ def _inline(value: Any, field: Field) -> Place:
 
 def _is_direct(stored: Any, dtype: np.dtype[Any], members: Sequence[str]) -> bool:
     """Whether the values wanted lie together in each element, just as NumPy would have them."""
-    inner = dtype
+    if dtype.hasobject:
+        return False
     for name in members:
-        if inner.shape:  # a member of each item of an array
+        if dtype.fields is None or stored.get_size() != dtype.itemsize:  # arrays have no fields
             return False
-        inner = inner[name]
-    return _stored_as(stored, dtype)
-
-
-def _stored_as(stored: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether a file's bytes of this HDF5 type are NumPy's of this dtype, with no conversion."""
+        member = stored.get_member_index(encode(name))
+        stored, dtype = stored.get_member_type(member), dtype[name]
     if dtype.kind == "S":
         return bool(stored.get_strpad() != h5t.STR_SPACEPAD)
-    if dtype.names and not dtype.hasobject and stored.get_size() == dtype.itemsize:
-        members = map(stored.get_member_type, range(len(dtype.names)))
-        return all(_stored_as(member, dtype[k]) for k, member in enumerate(members))
-    return not dtype.hasobject and bool(stored == h5t.py_create(dtype, logical=True))
+    return bool(stored == h5t.py_create(dtype, logical=True))
 
 
 def _heap_type(dataset: Any) -> str:
@@ -264,11 +246,4 @@ def _heap_type(dataset: Any) -> str:
     stored = dataset.id.get_type().get_super()
     held = stored.dtype
     numeric = held.kind in "biufc" and held.char not in "gG"
-    return held.str if numeric and _stored_as(stored, held) else ""
-
-
-def _virtual_sources(creation: Any) -> bytes:
-    """The other files that a virtual dataset draws on, with NULs between."""
-    count = creation.get_virtual_count() if creation.get_layout() == h5d.VIRTUAL else 0
-    names = dict.fromkeys(map(creation.get_virtual_filename, range(count)))
-    return encode("\0".join(name for name in names if name != "."))
+    return held.str if numeric and _is_direct(stored, held, ()) else ""
