@@ -212,3 +212,31 @@ def test_planes_of_cubes_are_samples(tmp_path, kind):
     fits.HDUList([primary, kind(cubes[0][:2])]).writeto(tmp_path / "0.fits", overwrite=True)
     with pytest.raises(sl.DataError, match="0.fits.*has changed"):
         dataset[2]
+
+
+@pytest.mark.parametrize("sky", [False, True], ids=["no WCS", "all at one place"])
+def test_a_fill_does_not_hide_that_no_bands_could_be_paired(tmp_path, make, sky):
+    for k, band in enumerate("grgr"):
+        cards = header(0, band) if sky else fits.Header({"FILTER": band})
+        fits.writeto(tmp_path / f"exposure{k}.fits", pixels(0, band), cards)
+    with pytest.raises(sl.DataError, match="the sky does not pair the files either"):
+        make(tmp_path, bands=["g", "r"], band_fill=0)
+
+
+def test_labels_stay_with_their_cubes_when_one_is_skipped(tmp_path):
+    files = [tmp_path / "bad.fits", tmp_path / "good.fits"]
+    files[0].write_bytes(b"not FITS")
+    fits.writeto(files[1], np.zeros((2, 3, 3)))
+    dataset = sl.FitsDataset(files, planes=True, labels=[5, 6], on_error="skip")
+    assert [sample["label"] for sample in dataset] == [6, 6]
+
+
+def test_a_missing_band_does_not_move_an_object_away_from_its_label(tmp_path):
+    write(tmp_path)
+    (tmp_path / "obj1_g.fits").unlink()
+    options = {"labels": [0, 1, 2], "band_fill": 0}
+    by_band = {band: sorted(tmp_path.glob(f"*_{band}.fits")) for band in BANDS}
+    with pytest.raises(sl.UsageError, match="different orders"):
+        sl.FitsDataset(by_band, **options)
+    (batch,) = DataLoader(sl.FitsDataset(sorted(tmp_path.iterdir()), bands=BANDS, **options), 3)
+    assert (batch["image"][:, 1, 0, 0] // 1000).tolist() == batch["label"].tolist()

@@ -113,3 +113,19 @@ def test_rows_for_another_folder_do_not_label_these_files(tmp_path):
     catalog = {"file": [f"/data/train/s{key}.fits" for key in IDS], "number": [0, 1, 2, 3]}
     with pytest.raises(sl.UsageError, match="cannot tell which"):
         sl.FitsDataset(tmp_path, catalog=catalog, columns="number")
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("test_{}", "train_{}"), ("test/{}", "train/{}")])
+def test_a_catalogue_of_other_files_is_not_joined_by_its_ids(tmp_path, ours, theirs):
+    write(tmp_path, f"{ours}.fits")
+    names = [f"{theirs.format(key)}.fits" for key in IDS]
+    catalog = {"file": names, "id": IDS, "number": [0, 1, 2, 3]}
+    with pytest.raises(sl.UsageError, match="cannot tell which"):
+        sl.FitsDataset(tmp_path, catalog=catalog, columns="number")
+    assert_joined(sl.FitsDataset(tmp_path, catalog=catalog, columns="number", join="id"))
+
+
+def test_a_column_of_parent_mosaics_does_not_stop_a_join_by_id(tmp_path):
+    write(tmp_path, "s{}.fits")
+    catalog = {"image": ["field.fits"] * 4, "id": IDS, "number": [0, 1, 2, 3]}
+    assert_joined(sl.FitsDataset(tmp_path, catalog=catalog, columns="number"))

@@ -329,3 +329,13 @@ os.truncate(path, 0)
 pixels.sum()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGBUS
+
+
+def test_centres_are_not_matched_to_mosaics_that_a_search_miscounts(tmp_path):
+    files, centers = [tmp_path / f"m{number}.fits" for number in (9, 10)], [[[0, 0]], [[1, 1]]]
+    for number, path in enumerate(files):
+        fits.writeto(path, np.arange(4.0).reshape(2, 2) + 10 * number)
+    with pytest.raises(sl.UsageError, match="m10.fits before .*m9.fits"):
+        sl.FitsCutoutDataset(tmp_path, 1, centers_yx=centers)
+    dataset = sl.FitsCutoutDataset(files, 1, centers_yx=centers)
+    assert [sample["image"].item() for sample in dataset] == [0, 13]

@@ -98,6 +98,7 @@ def test_every_way_of_writing_a_position_finds_the_same_pixel(tmp_path):
         ({"ra": ra.to_string("hourangle"), "dec": dec.to_string()}, None),
         ({"l": galactic.l.degree, "b": galactic.b.degree}, {"l": "l", "b": "b"}),
         ({"l": galactic.l.degree, "b": galactic.b.degree}, ("l", "b")),
+        ({"RA (hours)": ra.hour, "dec_rad": dec.radian}, ("RA (hours)", "dec_rad")),
         (Table({"place": place.fk4}), "place"),
         (place.galactic, None),
     ]
@@ -113,6 +114,7 @@ def test_every_way_of_writing_a_position_finds_the_same_pixel(tmp_path):
         ({"ra": [2], "dec": [150]}, None, "not on the sky"),
         ({"ra": ["10:00:00"], "dec": ["north"]}, None, "row 0 has 'north'"),
         ({"ra": ["10:61:00"], "dec": ["2:0:0"]}, None, "row 0 has '10:61:00'"),
+        ({"RA_B1950": [150], "DE_B1950": [2]}, ("RA_B1950", "DE_B1950"), "not ICRS"),
         ({"a": [150], "b": [2]}, None, "which of .* are positions"),
         (QTable({"ra": [1] * units.pix, "dec": [1] * units.pix}), None, "is not an angle"),
     ],
@@ -204,3 +206,27 @@ def test_remote_mosaics_are_matched_as_local_ones_are(tmp_path):
     assert batch["file"].tolist() == list(range(40))[::-1]
     local = everything(sl.FitsCutoutDataset(tmp_path, 2, catalog=catalog))
     np.testing.assert_array_equal(batch["image"], local["image"])
+
+
+@pytest.mark.parametrize(
+    ("keyword", "card"),
+    [
+        (b"MJDREF  =", b"OBSERVER= 'M\xfcller'"),
+        (b"MJDREF  =", b"COMMENT cooled to -90\xb0C"),
+        (b"MJDREF  =", b"HISTORY two\nlines\0"),
+        (b"CUNIT1  =", b"CUNIT1  = 'DEGREE'"),
+    ],
+)
+def test_a_wcs_is_used_whatever_quirks_its_header_has(tmp_path, keyword, card):
+    place = write(path := tmp_path / "a.fits").pixel_to_world(3, 50)
+    data = path.read_bytes()
+    at = data.index(keyword)
+    path.write_bytes(data[:at] + card.ljust(80) + data[at + 80 :])
+    assert sl.FitsCutoutDataset(path, 1, catalog=place)[0]["image"].item() == 50 * 80 + 3
+
+
+def test_declination_may_be_the_first_axis(tmp_path):
+    wcs = write(tmp_path / "a.fits", 2.0, 150.0, ("DEC--TAN", "RA---TAN"))
+    dec, ra = wcs.all_pix2world([3], [50], 0)
+    dataset = sl.FitsCutoutDataset(tmp_path, 1, catalog={"ra": ra, "dec": dec})
+    assert dataset[0]["image"].item() == 50 * 80 + 3

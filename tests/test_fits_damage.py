@@ -113,7 +113,8 @@ def mutate(rng, data, start, stop):
 def mutate_cards(rng, data, stop):
     words = "0 1 -1 2 3 4 8 16 -64 64 31 999 70000 4000000000 1E99 T F '' 'x '1PB' '1QI' '9D' 'P'"
     words = [*words.split(), "'GZIP_2'", "'PLIO_1'", "'NOCOMPRESS'", "'ZBLANK'", "9" * 70]
-    keys = "BLANK ZBLANK THEAP ZSCALE BZERO GROUPS HIERARCH CONTINUE END EXTNAME ZTILE3".split()
+    keys = "BLANK ZBLANK THEAP ZSCALE BZERO GROUPS HIERARCH CONTINUE END EXTNAME ZTILE3"
+    keys = keys.split()
     cards = [at for at in range(0, stop, 80) if data[at + 8] == ord("=")]
     data = bytearray(data)
     for at in rng.choice(cards, rng.integers(1, 4)).tolist():

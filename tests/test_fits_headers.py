@@ -156,3 +156,12 @@ def test_real_headers_equal_astropy(corpus, named):
         assert found == expected, path
         compared += len(expected)
     assert compared > 3000
+
+
+def test_axes_and_bitpix_are_those_of_the_image_when_it_is_compressed(tmp_path, named):
+    data, keywords = np.zeros((3, 50), "i2"), ["NAXIS", "naxis1", "NAXIS2", "BITPIX"]
+    fits.PrimaryHDU(data).writeto(tmp_path / "a.fits")
+    fits.CompImageHDU(data, tile_shape=(2, 9)).writeto(tmp_path / "b.fits")
+    files = [named(tmp_path / name) for name in ("a.fits", "b.fits")]
+    for batch in DataLoader(sl.FitsDataset(files * 2, header=keywords), 2):
+        assert [batch[name].tolist() for name in keywords] == [[n, n] for n in (2, 50, 3, 16)]

@@ -229,3 +229,34 @@ def test_a_file_whose_shape_changes_is_read_anew(tmp_path):
     set_card(path, "NAXIS1", 2)
     set_card(path, "NAXIS2", 3)
     assert_same_bits(dataset[0]["image"], PIXELS.reshape(3, 2))
+
+
+@pytest.mark.parametrize("filler", [b"\0", b" "])
+@pytest.mark.parametrize("wrap", [bytes, bz2.compress])
+def test_blank_blocks_do_not_hide_the_next_hdu(tmp_path, filler, wrap):
+    extension = raw_hdu(PIXELS + 1, "EXTNAME = 'SCI'", first="XTENSION= 'IMAGE'")
+    (path := tmp_path / "a.fits").write_bytes(wrap(raw_hdu(PIXELS) + filler * 2880 + extension))
+    for selector in 1, "SCI":
+        assert_reads_as(path, by_astropy(path, 1), selector)
+
+
+def test_stray_bytes_after_a_gzip_stream_are_passed_over_but_its_checksum_is_not(tmp_path):
+    packed = bytearray(gzip.compress(raw_hdu(PIXELS)))
+    (path := tmp_path / "a.fits.gz").write_bytes(packed + b"stray")
+    assert_reads_as(path, by_astropy(path))
+    packed[-8] ^= 1
+    path.write_bytes(packed + b"stray")
+    with pytest.raises(sl.DataError, match="CRC"):
+        sl.FitsDataset(path)[0]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("keyword", [b"BLANK ", b"ZBLANK"])
+def test_lossless_floats_have_the_nulls_that_astropy_gives(tmp_path, dtype, keyword):
+    data, path = PIXELS.astype(dtype), tmp_path / "a.fits"
+    options = {"compression_type": "GZIP_2", "quantize_level": 0}
+    fits.CompImageHDU(data, fits.Header({"MARKER": 4}), **options).writeto(path)
+    path.write_bytes(path.read_bytes().replace(b"MARKER", keyword))
+    expected = by_astropy(path, 1)
+    assert np.isnan(expected).sum() == 1
+    assert_reads_as(path, expected)

@@ -1,6 +1,7 @@
 """Which files or HDUs are the bands of one object or field. Order never decides it."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DataError, UsageError
-from ..core.files import FileList, Files, find_files, is_url
+from ..core.files import FileList, Files, find_files
 from ..core.syscalls import Ints
+from .catalog import normal_path
 from .hdus import FITS, FitsFile
 from .joins import stem
 from .pixels import Image
@@ -131,8 +133,14 @@ class Bands:
             return
         try:
             regrouped = self._by_sky(self.members[chosen])
-        except DataError:  # then the names stand, and their gaps or grids are reported
-            return
+        except DataError as error:
+            if ((self.members >= 0).sum(1) > 1).any():
+                return  # the names stand, and their gaps or grids are reported
+            raise DataError(
+                f"{self.path(0)}: its other bands are missing, or cannot be told. No two paths are "
+                f"the same but for the band, and the sky does not pair the files either ({error}) "
+                "Name each object's files alike, as in obj7_g.fits and obj7_r.fits."
+            ) from None
         if len(regrouped) <= chosen.sum():
             keys = {i: key for key, row in zip(self._keys, self.members.tolist()) for i in row}
             self.members = np.concatenate([self.members[~chosen], regrouped])
@@ -175,6 +183,23 @@ class Bands:
                 "files, leave these objects out, or give band_fill=float('nan') to fill them."
             )
 
+    def require_order(self, what: str) -> None:
+        """Raise if the groups might not be in the order of ``what``, which has an item for each."""
+        present = self.members >= 0
+        owns = (indices[has] for indices, has in zip(self.members.T, present.T))
+        if not present.all() and any((np.diff(own) < 0).any() for own in owns):
+            raise UsageError(
+                f"{what} goes by position, but some bands are missing, and the rest put the "
+                "objects in different orders. Give files as one list, object by object."
+            )
+        paths = [] if self.files.ordered else list(map(self.path, range(len(self.members))))
+        for first, second in itertools.pairwise(paths):
+            if first < second and _as_counted(first) > _as_counted(second):
+                raise UsageError(
+                    f"{what} goes by position, but a search put {first} before {second}, so they "
+                    "might not match. Give files as a list in that order."
+                )
+
     def path(self, group: int) -> str:
         """A group's first file."""
         return self.files[next(index for index in self.members[group].tolist() if index >= 0)]
@@ -205,8 +230,8 @@ def find_bands(
         return Bands(found, outputs, bands)
     found = find_files(files, FITS, storage_options)
     if isinstance(catalog, str | os.PathLike) and not found.ordered:
-        name = _normal(catalog)
-        kept = [k for k, path in enumerate(found) if _normal(path) != name]
+        name = normal_path(catalog)
+        kept = [k for k, path in enumerate(found) if normal_path(path) != name]
         found = found.take(kept) if 0 < len(kept) < len(found) else found
     return Bands(found, outputs, bands)
 
@@ -226,6 +251,11 @@ def footprint_of(file: FitsFile, selector: Any) -> "Footprint":
 
     hdu = file.image(selector)
     return Footprint(hdu, file.source, Image(hdu).shape)
+
+
+def _as_counted(path: str) -> str:
+    """A path that sorts as people count: m2 before m10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(30), path)
 
 
 def _with_band(selector: Any, mark: Any) -> Any:
@@ -282,8 +312,8 @@ def _by_pattern(files: FileList, names: list[str], marks: list[Any]) -> dict[int
     paths, found = list(files), dict[int, tuple[int, str]]()
     for band, (name, mark) in enumerate(zip(names, marks)):
         if isinstance(mark, list | FileList):
-            wanted = set(map(_normal, mark))
-            keys = {k: path for k, path in enumerate(paths) if _normal(path) in wanted}
+            wanted = set(map(normal_path, mark))
+            keys = {k: path for k, path in enumerate(paths) if normal_path(path) in wanted}
             root = _shared_folder(list(keys.values()))
             keys = {k: path[len(root) :] for k, path in keys.items()}
         else:
@@ -303,10 +333,6 @@ def _by_pattern(files: FileList, names: list[str], marks: list[Any]) -> dict[int
                 )
             found[index] = band, "/" + _without(word, stem(key))
     return dict(sorted(found.items()))
-
-
-def _normal(path: Any) -> str:
-    return str(path) if is_url(str(path)) else os.path.abspath(os.path.expanduser(path))
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -24,9 +24,12 @@ IMAGE, FLOAT, INTEGER = range(3)  # what a request is for: pixels, or a keyword 
 DONE, MISFIT, CARD, TILED, UNREAD = range(5)
 
 # One output. It starts with a selector. A keyword with `in_primary` is looked up there too.
-_FIELDS = "index name version what word long_name in_primary address stride state hits dtype ndim"
+_FIELDS = (
+    "index", "name", "version", "what", "word", "tiled_word", "long_name", "in_primary",
+    "address", "stride", "state", "hits", "dtype", "ndim",
+)  # fmt: skip
 REQUEST = np.dtype(
-    [(field, "i8") for field in _FIELDS.split()] + [("shape", "i8", MOST_AXES), ("card", "u1", 80)]
+    [(field, "i8") for field in _FIELDS] + [("shape", "i8", MOST_AXES), ("card", "u1", 80)]
 )
 Requests = NDArray[np.void]
 
@@ -114,7 +117,7 @@ def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int
             waiting |= request.name != 0 or request.hits == 0
             if request.what != IMAGE:
                 if chosen or (index == 0 and request.in_primary):
-                    _read_keyword(cards, request)
+                    _read_keyword(cards, hdu, request)
             elif chosen and good:
                 good = hdu.kind == scan.IMAGE or hdu.kind == scan.TILED
                 if not good or hdu.start + hdu.length > size or describe_image(cards, hdu, image):
@@ -132,11 +135,12 @@ def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int
 
 
 @subkernel
-def _read_keyword(cards: Bytes, request: Record) -> None:
+def _read_keyword(cards: Bytes, hdu: Record, request: Record) -> None:
     if request.word == values.word(WCS_KEYWORD):
         array_at(request.address, 1, np.int64)[0], request.state = wcs_checksum(cards), DONE
         return
-    place = values.look_up(cards, request.word, request.long_name)
+    word = request.tiled_word if hdu.kind == scan.TILED else request.word
+    place = values.look_up(cards, word, request.long_name)
     kind, whole, real = values.number(cards, place)
     if kind == values.INTEGER and request.what == INTEGER:
         array_at(request.address, 1, np.int64)[0], request.state = whole, DONE
@@ -172,11 +176,8 @@ def _fits(image: Record, request: Record) -> bool:
 def _read_plain(handle: int, image: Record, address: int) -> bool:
     width, itemsize = abs(image.bitpix) // 8, image.dtype & 15
     for first in range(0, image.count, CACHE_BYTES // itemsize):
-        count, target = (
-            min(CACHE_BYTES // itemsize, image.count - first),
-            address + first * itemsize,
-        )
-        offset = image.start + first * width
+        count = min(CACHE_BYTES // itemsize, image.count - first)
+        target, offset = address + first * itemsize, image.start + first * width
         if not syscalls.read_swapped(handle, target, count * width, offset, width, image.flip):
             return False
         if image.scaled:

@@ -44,8 +44,7 @@ class Catalog:
     def __init__(self, catalog: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         self.where, self._is_text = "The catalogue", False
         if isinstance(catalog, str | os.PathLike):
-            path = os.fspath(catalog)
-            path = path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+            path = normal_path(catalog)
             with FileList([path], storage_options=storage_options).open(0) as source:
                 self.where, content = source.name, source.read(0, source.size).tobytes()
             try:
@@ -130,6 +129,11 @@ class Catalog:
             return np.strings.strip(self.raw(name)).tolist()
         column = self.column(name)
         return np.where(column.mask, "", column.data.astype(str)).tolist()
+
+
+def normal_path(path: Any) -> str:
+    """A URL as it is, or a path as an absolute one."""
+    return str(path) if is_url(str(path)) else os.path.abspath(os.path.expanduser(path))
 
 
 def _columns_of(table: Any) -> list[tuple[Any, Any]]:

@@ -23,6 +23,11 @@ _DEC = re.compile(
     r"(.*[_ .]|target|obj|plug)?(de[cl]*|delta(win)?|declination)(?![^_ (\[]).*", re.I
 )
 _EPOCH = re.compile(r"_?(j?2000|deg(rees)?|icrs|mean|stack)", re.I)
+_OLD_EQUINOX = re.compile(r"(?<!\d)19[05]0(?!\d)|fk4", re.I)
+_UNIT_IN_NAME = re.compile(r"(?<![a-z])(hrs?|hours?|rad|radians?)(?![a-z])", re.I)
+_UNITS = {"degrees": "deg", "radians": "rad"} | dict.fromkeys(
+    ["h", "hr", "hrs", "hour", "hours"], "hourangle"
+)
 _SEXAGESIMAL = re.compile(r"([-+]?)(\d+)([ :hd°]) *([0-5]?\d)[ :m'] *([0-6]?\d(?:\.\d*)?)[s\"]?")
 
 
@@ -100,6 +105,11 @@ def _floats(catalog: Catalog, name: str) -> NDArray[np.float64]:
 
 def _angles(catalog: Catalog, name: str, hours: bool) -> NDArray[np.float64]:
     """Degrees, from numbers in the column's unit, or from text such as 12:30:45.6."""
+    if _OLD_EQUINOX.search(str(name)):
+        raise UsageError(
+            f"{catalog.where}, column {name!r}: by its name it is not ICRS, as columns of angles "
+            "must be. Give a SkyCoord column with its frame, such as frame='fk4'."
+        )
     if (column := catalog.column(name)).dtype.kind == "U":
         degrees = np.full(len(column), np.nan)
         for row, text in zip(np.flatnonzero(~column.mask), column.compressed().tolist()):
@@ -112,8 +122,9 @@ def _angles(catalog: Catalog, name: str, hours: bool) -> NDArray[np.float64]:
             value *= 15 if parts[3] == "h" or (hours and parts[3] in " :") else 1
             degrees[row] = -value if parts[1] == "-" else value
         return degrees
-    unit = str(getattr(catalog.raw(name), "unit", None) or "deg").lower()
-    unit = {"degrees": "deg", "radians": "rad", "h": "hourangle"}.get(unit, unit)
+    named = _UNIT_IN_NAME.search(str(name))
+    unit = str(getattr(catalog.raw(name), "unit", None) or (named[0] if named else "deg")).lower()
+    unit = _UNITS.get(unit, unit)
     try:
         return _floats(catalog, name) * units.Unit(unit).to("deg")
     except ValueError:

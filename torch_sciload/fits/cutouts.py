@@ -191,6 +191,7 @@ class FitsCutoutDataset(SampleDataset):
         count = len(self._bands.members)
         if centers_yx is not None:
             mosaics, centers = listed_centers(centers_yx, count, len(self.size))
+            self._bands.require_order("centers_yx")
             if table is not None and len(table) != len(centers):
                 raise UsageError(
                     f"{table.where} has {len(table):,} rows for {len(centers):,} centres. Give a "

@@ -15,7 +15,7 @@ from .bands import BandsLike, find_bands
 from .catalog import Catalog, ClassesLike, Columns, ColumnsLike, named_columns
 from .hdus import FitsFile
 from .joins import rows_of_files
-from .keywords import Header, keywords_of
+from .keywords import Header, Keyword, keywords_of
 from .objects import ObjectReader
 from .samples import FileReader
 from .selectors import Hdus, outputs_of
@@ -122,11 +122,14 @@ class FitsDataset(SampleDataset):
             self._planes = np.arange(len(groups)) - (counts.cumsum() - counts).repeat(counts)
         self._labels = None
         if labels is not None:
-            self._by_sample = planes and isinstance(labels, Sized) and len(labels) == len(groups)
+            count = len(labels) if isinstance(labels, Sized) else None
+            self._by_sample = planes and count == len(groups) != len(self._groups)
             owners = self._bands.first_files()[groups if self._by_sample else self._groups]
             paths = found.take(owners) if self.bands or planes else found
             paths.ordered |= len(found) == 1
             self._labels = Labels(labels, paths)
+            if not callable(labels):
+                self._bands.require_order("labels")
         self._groups = groups
         self.rows = None if catalog is None else rows[groups]
         self._columns = None if self.rows is None else Columns(table, named, self.rows, classes)
@@ -150,9 +153,9 @@ class FitsDataset(SampleDataset):
             if callable(key):
                 return key(self._bands.path(group))
             band = int((self._bands.members[group] >= 0).argmax())
+            keyword = Keyword(self._bands.first_selectors[band], str(key), True, False)
             with FitsFile(self._bands.files, firsts[group]) as file:
-                hdu = file.hdu(self._bands.first_selectors[band])
-                return (hdu if str(key) in hdu else file.hdu(0)).get(str(key))
+                return keyword.look_up(file)[0]
 
         rows = rows_of_files(table, column, self._bands.aliases(), identify if key else None)
         if len(lacking := np.flatnonzero(rows < 0)) and not (drop and len(lacking) < len(rows)):

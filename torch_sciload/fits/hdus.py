@@ -12,7 +12,7 @@ from ..core.source import Source
 from ..core.syscalls import Bytes
 from . import scan
 from .cards import CARD, find, look_up, value_at, word_of
-from .selectors import Selector, encoded, keyword_codes
+from .selectors import Selector, encoded, keyword_codes, when_tiled
 from .wrapping import unwrapped
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ _NAMES = ".fits", ".fit", ".fts", ".fz"
 _WRAPPERS = "", ".gz", ".bz2", ".z", ".xz", ".zip"
 FITS = FileKind("FITS", tuple(a + b for b in _WRAPPERS for a in _NAMES), rb"SIMPLE *=")
 
+_PRINTABLE = b" " * 32 + bytes(range(32, 127)) + b"?" * 129  # all that astropy's WCS accepts
+_MOST_GAP_BYTES = 64 * scan.BLOCK
 _REQUIRED: Any = object()
 _KINDS = {
     scan.OTHER: "non-standard data",
@@ -85,11 +87,13 @@ class Hdu:
         from astropy.io.fits import Header
 
         with warnings.catch_warnings(action="ignore"):
-            header = Header.fromstring(self.cards.tobytes().decode("ascii", "replace"))
+            header = Header.fromstring(self.cards.tobytes().translate(_PRINTABLE))
             if self.kind == scan.TILED:
                 axes = [f"NAXIS{n}" for n in range(1, self.get("ZNAXIS") + 1)]
                 del header["NAXIS?"]
-                header.update({key: self.get(f"Z{key}") for key in ["BITPIX", "NAXIS", *axes]})
+                header.update(
+                    {key: self.get(when_tiled(key)) for key in ["BITPIX", "NAXIS", *axes]}
+                )
         return header
 
     def __str__(self) -> str:
@@ -129,10 +133,11 @@ class FitsFile:
     def _read_next(self) -> bool:
         source, index = self.source, len(self._hdus)
         offset = scan.next_offset(self._hdus[-1].record) if index else 0
-        length, room = scan.NO_ROOM, 9 * scan.BLOCK
-        while length == scan.NO_ROOM and room < 9 * scan.MOST_HEADER_BYTES:
-            buffer = np.empty(min(room, scan.MOST_HEADER_BYTES), np.uint8)
-            length, room = scan.read_header(source.handle, source.size, offset, buffer), 9 * room
+        length, buffer = scan.header_at(lambda _: (source.handle, source.size), offset)
+        if length == scan.NO_HEADER and index and offset < source.size:  # blank blocks, perhaps
+            gap = source.read(offset, min(source.size - offset, _MOST_GAP_BYTES)).tobytes()
+            offset += (len(gap) - len(gap.lstrip(b" \0"))) // scan.BLOCK * scan.BLOCK
+            length, buffer = scan.header_at(lambda _: (source.handle, source.size), offset)
         if length >= 0 and index < scan.MOST_HDUS:
             self._hdus.append(Hdu(source, buffer[:length].copy(), offset, index))
             return True

@@ -1,6 +1,5 @@
 """Which catalogue row belongs to which file, by the file's name or an id."""
 
-import functools
 import os
 import re
 import sys
@@ -57,12 +56,18 @@ def rows_of_files(
     """
     if column is not None:
         return _Key(catalog, column).join(aliases, identify)
-    joins: dict[str, Ints] = {}
-    failure, key = None, functools.cache(lambda name: _Key(catalog, name))
+    joins, keys, failure = dict[str, Ints](), dict[str, _Key](), None
+    for name in filter(_KEY_NAMES.search, catalog.names):
+        try:
+            keys[name] = _Key(catalog, name)
+        except (DataError, UsageError) as error:
+            failure = failure or error
+    # Rows that name other files are not ours, whatever ids they share with these.
+    keys = {name: key for name, key in keys.items() if key.lists_files()} or keys
     for loose in False, True:
-        for name in filter(_KEY_NAMES.search, catalog.names):
+        for name, key in keys.items():
             try:
-                if ((rows := key(name).join(aliases, None, loose)) >= 0).any():
+                if ((rows := key.join(aliases, None, loose)) >= 0).any():
                     joins[name] = rows
             except (DataError, UsageError) as error:
                 failure = failure or error
@@ -99,6 +104,11 @@ class _Key:
                 )
             for key in {text, stem(text), int(whole[1]) if whole else ""} - {""}:
                 self._rows[key].append(row)
+
+    def lists_files(self) -> bool:
+        """Whether most rows have a FITS file's name, and one of their own."""
+        sample = self._texts[:1000]
+        return 2 * len({text for text in sample if stem(text) != text}) > len(sample)
 
     def _first(self, keys: Iterable[Any]) -> list[int]:
         return next((self._rows[key] for key in keys if key in self._rows), [])

@@ -8,7 +8,8 @@ import numpy as np
 from ..core.errors import DataError, UsageError
 from .grids import WCS_KEYWORD, wcs_checksum
 from .hdus import FitsFile
-from .selectors import Selector, checked
+from .scan import TILED
+from .selectors import Selector, checked, when_tiled
 
 Header = Mapping[str, str | tuple[Selector, str]] | list[str]
 
@@ -23,12 +24,18 @@ class Keyword(NamedTuple):
 
     def read(self, file: FitsFile) -> Any:
         """The output for one file."""
-        hdu = file.hdu(self.selector)
         if self.keyword == WCS_KEYWORD:
-            return np.int64(wcs_checksum(hdu.cards))
-        if self.keyword not in hdu and self.in_primary and self.keyword in file.hdu(0):
+            return np.int64(wcs_checksum(file.hdu(self.selector).cards))
+        value, where = self.look_up(file)
+        return as_output(value, self, where)
+
+    def look_up(self, file: FitsFile) -> tuple[Any, str]:
+        """The card's value, and the HDU that has it, as errors show it."""
+        hdu = file.hdu(self.selector)
+        keyword = when_tiled(self.keyword) if hdu.kind == TILED else self.keyword
+        if keyword not in hdu and self.in_primary and keyword in file.hdu(0):
             hdu = file.hdu(0)
-        return as_output(hdu.get(self.keyword), self, hdu.where)
+        return hdu.get(keyword), hdu.where
 
 
 def keywords_of(

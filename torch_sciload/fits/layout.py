@@ -10,7 +10,7 @@ from ..core.syscalls import Bytes
 from . import cards as kinds
 from .cards import BAD, NO_TEXT, digest, find, integer, name, number, numbered, word
 from .columns import form_of
-from .scan import TILED, Record
+from .scan import TILED, Record, is_bitpix
 
 MOST_AXES = 60
 MOST_IMAGE_BYTES = 16 << 30  # to read whole
@@ -52,7 +52,7 @@ def describe_image(cards: Bytes, hdu: Record, image: Record) -> int:
     tiled = hdu.kind == TILED
     depth, axes = (word("ZBITPIX"), word("ZNAXIS")) if tiled else (word("BITPIX"), word("NAXIS"))
     bitpix, ndim, count = integer(cards, depth, 0), integer(cards, axes, 0), 1
-    if not (abs(bitpix) == 32 or abs(bitpix) == 64 or bitpix == 8 or bitpix == 16):
+    if not is_bitpix(bitpix):
         return depth
     if not 0 < ndim <= MOST_AXES:
         return axes

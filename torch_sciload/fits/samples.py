@@ -19,7 +19,7 @@ from .hdus import FitsFile
 from .keywords import Keyword, as_output
 from .layout import MOST_IMAGE_BYTES, numpy_dtype
 from .pixels import Image
-from .selectors import Selector, encoded, keyword_codes
+from .selectors import Selector, encoded, keyword_codes, when_tiled
 
 _OPEN_COST = 1 << 16  # as many bytes could be copied in the time that it takes to open a file
 _SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
@@ -46,6 +46,7 @@ class FileReader:
         plan[["index", "name", "version"]] = list(map(encoded, selectors))
         for request, keyword in zip(plan[len(images) :], keywords.values()):
             request["word"], request["long_name"] = keyword_codes(keyword.keyword)
+            request["tiled_word"] = keyword_codes(when_tiled(keyword.keyword))[0]
             request["what"] = bulk.INTEGER if keyword.integer else bulk.FLOAT
             request["in_primary"], request["stride"] = keyword.in_primary, 8
         self._blank_plan = plan

@@ -1,5 +1,6 @@
 """Walking a file's headers: what each HDU is, where its data lie, and which selector it answers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,24 @@ def read_header(handle: int, size: int, offset: int, buffer: Bytes) -> int:
         have = goal
 
 
+def header_at(reach: Callable[[int], tuple[int, int]], offset: int) -> tuple[int, Bytes]:
+    """What `read_header` returns, and its buffer, which grows with the header.
+
+    ``reach(end)`` gives the handle and size of a file, made to extend past ``end`` if it can be.
+    """
+    length, room = NO_ROOM, 9 * BLOCK
+    while length == NO_ROOM and room < 9 * MOST_HEADER_BYTES:
+        buffer = np.empty(min(room, MOST_HEADER_BYTES), np.uint8)
+        length, room = read_header(*reach(offset + len(buffer) + 8), offset, buffer), 9 * room
+    return length, buffer
+
+
+@subkernel
+def is_bitpix(value: int) -> bool:
+    """Whether the standard allows this BITPIX."""
+    return abs(value) == 32 or abs(value) == 64 or value == 8 or value == 16
+
+
 @subkernel
 def _is_true(cards: Bytes, keyword: int) -> bool:
     kind, value, _ = number(cards, find(cards, keyword, -1))
@@ -60,7 +79,7 @@ def describe(cards: Bytes, offset: int, index: int, hdu: Record) -> int:
     bitpix, naxis = integer(cards, word("BITPIX"), 0), integer(cards, word("NAXIS"), 0)
     if not 0 <= naxis <= 999:
         return word("NAXIS")
-    if naxis and not (abs(bitpix) == 32 or abs(bitpix) == 64 or bitpix == 8 or bitpix == 16):
+    if naxis and not is_bitpix(bitpix):
         return word("BITPIX")
     primary = word_at(cards, 0) != word("XTENSION")
     values, groups = min(naxis, 1), False

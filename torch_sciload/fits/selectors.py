@@ -59,6 +59,11 @@ def encoded(selector: Selector) -> tuple[int, int, int]:
     return -1 if selector is None else selector, 0, -1
 
 
+def when_tiled(keyword: str) -> str:
+    """The keyword that says of a compressed image what this one says of a plain image."""
+    return re.sub(r"(?i)^\s*(?=(bitpix|naxis\d*)\s*$)", "Z", keyword, count=1)
+
+
 @functools.lru_cache(4096)
 def keyword_codes(keyword: str) -> tuple[int, int]:
     """What `cards.look_up` takes for a keyword, which may start with HIERARCH."""

@@ -11,14 +11,12 @@ from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 from astropy.wcs import WCS
 from astropy.wcs.utils import wcs_to_celestial_frame
-from numpy.typing import NDArray
 
 from ..core.errors import DataError, UsageError
 from ..core.source import Source
 from ..core.syscalls import Ints
 from .hdus import Hdu
-
-Floats = NDArray[np.float64]
+from .places import Floats
 
 _LOOKUP_KEYWORDS = "CPDIS1", "CPDIS2", "D2IMDIS1", "D2IMDIS2", "AXISCORR"
 _PROBES = np.linspace(0, 1, 9)
@@ -44,10 +42,9 @@ class Footprint:
             try:
                 if any(keyword in header for keyword in _LOOKUP_KEYWORDS):
                     with fits.open(source.file(), memmap=False) as others:
-                        wcs = WCS(header, others, naxis=2)
+                        wcs = _plane_wcs(header, others)
                 else:
-                    wcs = WCS(header, naxis=2) if len(shape) > 1 else WCS()
-                wcs.wcs.set()
+                    wcs = _plane_wcs(header, None) if len(shape) > 1 else WCS()
             except Exception as error:  # wcslib raises many kinds, MemoryError among them
                 raise DataError(
                     f"{hdu.where}: astropy cannot use the WCS: {' '.join(str(error).split())} "
@@ -165,6 +162,15 @@ class SkyMatcher:
         limits = np.sin(np.clip([latitude - radius, latitude + radius], -np.pi / 2, np.pi / 2))
         strip = slice(*self._vectors[2].searchsorted(np.add(limits, [-1e-12, 1e-12])))
         return self._order[strip][center @ self._vectors[:, strip] >= np.cos(radius) - 1e-14]
+
+
+def _plane_wcs(header: fits.Header, others: fits.HDUList | None) -> WCS:
+    try:
+        wcs = WCS(header, others, naxis=2)  # the only way for a cube with distortions
+    except ValueError:  # it picks the axes before it mends units such as DEGREE
+        wcs = WCS(header, others).sub(2)
+    wcs.wcs.set()
+    return wcs
 
 
 def _degrees(positions: SkyCoord) -> Floats:

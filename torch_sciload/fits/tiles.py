@@ -8,6 +8,7 @@ from ..core.jit import array_at, char, copy_bytes, kernel, stack_space, subkerne
 from ..core.shuffle import unshuffle
 from ..core.syscalls import CACHE_BYTES, free, malloc, read_at, swap_in_place
 from . import layout
+from .cards import BAD
 from .codecs import PADDING, decode_plio, decode_rice
 from .layout import DATA, GZIP_DATA, RAW_DATA, ZBLANK, ZSCALE, ZZERO
 from .scaling import dequantize, resize_integers, scale_in_place
@@ -62,10 +63,8 @@ def locate_tiles(handle: int, image: Record, tiles: Tiles) -> int:
         row, length, offset = table + (tile.number - first) * image.row_bytes, 0, 0
         for column in range(RAW_DATA + 1):
             if length == 0 and image.offsets[column] >= 0:
-                at, half = (
-                    row + image.offsets[column],
-                    4 if image.letters[column] == char("P") else 8,
-                )
+                at = row + image.offsets[column]
+                half = 4 if image.letters[column] == char("P") else 8
                 length, offset = _integer_at(at, half), _integer_at(at + half, half)
                 offset, tile.column = offset & 0xFFFFFFFF if half == 4 else offset, column
         room = image.end - image.heap
@@ -150,6 +149,8 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
             copy_bytes(to, source, size)
         swap_in_place(to, count * found, found, image.flip if final else 0)
         if final:
+            if floats and coded and tile.blank != BAD:
+                _mark_nulls(target, count, width, tile.blank)
             if image.scaled:
                 scale_in_place(image, target, count)
             return UNUSUAL if image.bitpix > 0 and (tile.scale != 1 or tile.zero != 0) else 0
@@ -157,6 +158,19 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
             resize_integers(work, found, spare, 4, count, 0)
             work = spare
     return finish(image, tile, work, target)
+
+
+@subkernel
+def _mark_nulls(address: int, count: int, width: int, blank: int) -> None:
+    """astropy takes ZBLANK or BLANK as the null of floats that were not quantized, too."""
+    if width == 4:
+        singles = array_at(address, count, np.float32)
+        for i in range(count):
+            singles[i] = np.float32(np.nan) if singles[i] == np.float32(blank) else singles[i]
+    else:
+        doubles = array_at(address, count, np.float64)
+        for i in range(count):
+            doubles[i] = np.nan if doubles[i] == blank else doubles[i]
 
 
 @kernel

@@ -43,6 +43,18 @@ def gunzip(handle: int, size: int, target: int, length: int) -> bool:
     return good and counts[0] == size
 
 
+class _Gzip(gzip.GzipFile):
+    """Like the gzip program, it ends at stray bytes after a stream that it has verified."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        try:
+            return self.read1(min(size or 0, 1 << 16))  # so that no bytes are lost to the error
+        except gzip.BadGzipFile as error:
+            if str(error).startswith("Not a gzipped file"):
+                return b""
+            raise
+
+
 def _open_zip(file: IO[bytes]) -> IO[bytes]:
     archive = zipfile.ZipFile(file)
     members = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
@@ -60,7 +72,7 @@ def _open_lzw(file: IO[bytes]) -> IO[bytes]:
 
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
+    b"\x1f\x8b": lambda file: _Gzip(fileobj=file, mode="rb"),
     b"BZ": bz2.open,
     b"\xfd7": lzma.open,
     b"PK": _open_zip,
@@ -96,23 +108,18 @@ def _inflate(stream: IO[bytes], name: str) -> Bytes:
     """Inflate as much as the headers account for, so that a file past the limit stops early."""
     room = bytearray(8)
 
-    def extend_to(end: int) -> None:
+    def extend_to(end: int) -> tuple[int, int]:
         while len(room) - 8 < end and (piece := stream.read(min(end + 8 - len(room), 1 << 24))):
             room.extend(piece)
         room[:8] = np.int64(len(room) - 8).tobytes()
+        return IN_MEMORY - address(np.frombuffer(room, np.uint8)), len(room) - 8
 
-    buffer, hdu = np.empty(scan.MOST_HEADER_BYTES, np.uint8), np.zeros(1, scan.HDU)[0]
-    offset, reach = 0, 9 * scan.BLOCK
+    offset, hdu = 0, np.zeros(1, scan.HDU)[0]
     for index in range(scan.MOST_HDUS):
-        length = scan.NO_ROOM
-        while length == scan.NO_ROOM and reach < 9 * len(buffer):
-            extend_to(offset + reach + 8)
-            handle = IN_MEMORY - address(np.frombuffer(room, np.uint8))
-            length = scan.read_header(handle, len(room) - 8, offset, buffer[:reach])
-            reach *= 9
+        length, buffer = scan.header_at(extend_to, offset)
         if length < 0 or scan.describe(buffer[:length], offset, index, hdu):
             break
-        offset, reach = scan.next_offset(hdu), 9 * scan.BLOCK
+        offset = scan.next_offset(hdu)
         if offset > MOST_INFLATED_BYTES:
             raise DataError(
                 f"{name}, HDU {index}: it inflates to {offset:,} bytes, past the limit of "
