@@ -5,7 +5,7 @@
 Samples are 16x16 float32, so that what grows with their number stands out. The FITS files are hard
 links to 1,000 real ones. Each line is measured in a new process, by the wall clock, with a warm
 page cache. Memory is the proportional set size of that process and its workers, less what it held
-before the dataset was made; pages of mapped data files are not counted.
+before the dataset was made; mapped files, which other programs share, are not counted.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def usage() -> np.ndarray:
     """Megabytes and open handles, of this process and its children."""
     family = [psutil.Process(), *psutil.Process().children()]
     maps = [part for process in family for part in process.memory_maps()]
-    nbytes = sum(part.pss for part in maps if not part.path.endswith((".fits", ".h5")))
+    nbytes = sum(part.pss for part in maps if not Path(part.path).is_file())
     return np.array([nbytes / 1e6, sum(process.num_fds() for process in family)])
 
 

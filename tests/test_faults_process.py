@@ -74,6 +74,7 @@ def test_memory_and_handles_stay_flat_over_200_epochs(tmp_path, kind):
     for _ in range(2):
         for _ in range(100):
             epoch(loader)
+        sys._clear_type_cache()  # which keeps up to 4,096 attribute names alive
         held.append((handles(), sys.getallocatedblocks()))
     assert held[1][0] <= held[0][0] and held[1][1] - held[0][1] < 100  # not one object an epoch
 
@@ -131,6 +132,29 @@ def test_ctrl_c_stops_a_read_and_leaves_the_dataset_sound(tmp_path, kind):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, usual)
     assert dataset.skipped == []
+
+
+def test_ctrl_c_leaves_no_lock_held_wherever_it_lands():
+    code = """
+        import faulthandler, random, signal
+        from torch_sciload.core import threads
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(1000):
+            faulthandler.dump_traceback_later(120, exit=True)
+            done = []
+            threads.run(done.append, range(3), 3)
+            assert sorted(done) == [0, 1, 2]
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+                while True:
+                    threads.run(abs, range(3), 3)
+            except KeyboardInterrupt:
+                pass
+        print("sound")
+    """
+    assert output_of(python(code)) == "sound\n"
 
 
 def test_ctrl_c_at_a_terminal_ends_the_job_and_its_workers(tmp_path):
