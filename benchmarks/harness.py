@@ -1,7 +1,7 @@
 """Times ours beside its peers in one run, after checking that all give the same values.
 
-A ``rows_*.py`` file declares rows. A row makes its data in the folder that it is given (kept between
-runs, so see `once`) and returns a `Race`:
+A ``rows_*.py`` file declares rows. A row makes its data in the folder that it is given (kept
+between runs, so see `once`) and returns a `Race`:
 
     @row("fits", "64x64 float32, a file each", target=4)
     def stamps(folder):

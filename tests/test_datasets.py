@@ -1,8 +1,10 @@
 """What every dataset does, shown on FITS files."""
 
 import copy
+import gc
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +102,26 @@ def test_labels_follow_their_files(tmp_path):
         sl.FitsDataset(tmp_path, labels=[1, 2, 3, 4])
     with pytest.raises(sl.UsageError, match="3 labels for 4 files"):
         sl.FitsDataset(paths, labels=[1, 2, 3])
+
+
+def test_labels_whose_meaning_would_be_lost_are_refused(tmp_path):
+    paths = numbered(tmp_path, 3)
+    for labels in dict(zip(paths, [7, 7, 9])), {7, 8, 9}:
+        with pytest.raises(sl.UsageError, match="labels is a (dict|set)"):
+            sl.FitsDataset(paths, labels=labels)
+    both = sl.FitsDataset(paths[:2], labels=["star", "galaxy"])
+    assert (both + Subset(both, [0])).classes == ["galaxy", "star"]
+    with pytest.raises(sl.UsageError, match=r"indexes \['star'\] in one"):
+        both + sl.FitsDataset(paths[2:], labels=["star"])
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
+def test_no_file_stays_mapped_after_its_dataset(tmp_path):
+    dataset = sl.FitsCutoutDataset(write(tmp_path / "mosaic.fits", shape=(64, 64)), 16, stride=16)
+    assert values(dataset) == [0] * 16
+    del dataset
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_bare_dtype_converts_the_first_output_only(tmp_path):

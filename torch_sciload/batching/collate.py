@@ -89,7 +89,8 @@ class Collate:
             batch = self._merge(items, (), lambda k: getattr(items[k], "origin", ""), seen)
         if unknown := self._named.difference(seen):
             raise UsageError(
-                f"Collate names {unknown.pop()!r}, but the samples' arrays are {seen}. Check the name."
+                f"Collate names {unknown.pop()!r}, but the samples' arrays are {seen}. "
+                "Check the name."
             )
         return batch
 
@@ -161,9 +162,8 @@ class Collate:
 
 
 def _kind(value: Any) -> str:
-    return _kind_of_type(type(value)) or (
-        "array" if value.dtype.kind in "biufc" else "text or object"
-    )
+    cls: type = type(value)
+    return _kind_of_type(cls) or ("array" if value.dtype.kind in "biufc" else "text or object")
 
 
 @functools.lru_cache(256)

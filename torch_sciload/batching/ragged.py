@@ -126,7 +126,8 @@ class RaggedBatch:
         out = memory.empty(self._padded_shape(), self.dtype, self.device)
         memory.signed(out).copy_(memory.signed(_exact_fill(fill, self.dtype)))
         for i, tensor in enumerate(self._tensors):
-            out[i, *map(slice, tensor.shape)] = tensor
+            corner: Any = (i, *map(slice, tensor.shape))
+            out[corner] = tensor
         return out
 
     def mask(self) -> Tensor:

@@ -1,5 +1,6 @@
 """A batch while it is being read: the place where a format puts each output of each sample."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -91,7 +92,7 @@ class Batch:
             self.put(name, int(position), value)
 
     def adopt(self, name: str, values: Column) -> None:
-        """Take as a whole output some text, or native C-contiguous arrays that nothing else holds."""
+        """Take as a whole output text, or native C-contiguous arrays that nothing else holds."""
         self._blocks[name] = values
 
     def discard(self, name: str) -> None:
@@ -126,7 +127,7 @@ class Batch:
         groups = [order] if len(keys) else []
         if len(keys) and keys[order[0]] != keys[order[-1]]:
             edges = [0, *(np.diff(keys[order]).nonzero()[0] + 1).tolist(), len(keys)]
-            groups = [order[start:stop] for start, stop in zip(edges, edges[1:])]
+            groups = [order[start:stop] for start, stop in itertools.pairwise(edges)]
         run(lambda group: self._attempt(read, int(keys[group[0]]), group), groups, self._at_once)
 
     def _attempt(self, read: Callable[[int, Ints], object], key: int, positions: Ints) -> None:

@@ -17,7 +17,6 @@ from .source import Source, address
 from .syscalls import CACHE_BYTES, Bytes, Ints
 
 _GROUP_BYTES = 2 * CACHE_BYTES
-_DECODE_COST = 8  # how many times slower than copying
 _MOST_RUNS = 1 << 16
 
 
@@ -183,7 +182,7 @@ def read_blocks(
     if announce is not None:
         announce(numbers)
     block_bytes = math.prod(block_shape) * itemsize
-    sharing = len(threads.split(count, count * block_bytes * _DECODE_COST, thread_count))
+    sharing = len(threads.split(count, count * block_bytes * threads.DECODE_COST, thread_count))
     step = max(1, min(_GROUP_BYTES // block_bytes, -(-count // sharing)))
 
     def read(first: int) -> None:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from . import tensors
-from .errors import EmptyBatchError
+from .errors import EmptyBatchError, UsageError
 from .samples import Samples
 from .syscalls import Ints
 
@@ -51,6 +51,19 @@ class BatchedDataset(Dataset[Any]):
 class Concat(BatchedDataset, ConcatDataset[Any]):
     """What ``a + b`` gives: a ``ConcatDataset`` that still reads a batch at a time."""
 
+    def __init__(self, datasets: Sequence[Dataset[Any]]) -> None:
+        super().__init__(datasets)
+        self.column_classes: dict[str, list[str]] = {}
+        for dataset in datasets:
+            for name, classes in _classes_of(dataset).items():
+                if self.column_classes.setdefault(name, classes) != classes:
+                    raise UsageError(
+                        f"Cannot add these datasets: {name!r} indexes {classes} in one, but "
+                        f"{self.column_classes[name]} in another. Make one dataset of all the "
+                        "files, give labels as numbers, or give catalogues the same classes=[...]."
+                    )
+        self.classes = self.column_classes.get("label")
+
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         chosen = checked_indices(indices, len(self))
         starts = np.array([0, *self.cumulative_sizes])
@@ -70,6 +83,16 @@ class Concat(BatchedDataset, ConcatDataset[Any]):
         if not pieces and len(chosen):
             raise EmptyBatchError("No sample of this batch can be read. The log has each cause.")
         return _interleave(pieces) if pieces else []
+
+
+def _classes_of(dataset: Any) -> dict[str, list[str]]:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    classes = dict(getattr(dataset, "column_classes", {}))
+    own = getattr(dataset, "classes", None)
+    if isinstance(dataset, BatchedDataset) and own and not any(own is c for c in classes.values()):
+        classes["label"] = own
+    return classes
 
 
 def _read(dataset: Any, indices: list[int]) -> Sequence[Any]:

@@ -2,13 +2,14 @@
 
 import logging
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 import torch
 
-from . import tensors
+from . import mapped, tensors
 from .batch import Batch, take
 from .cache import SampleCache
 from .concat import BatchedDataset, checked_indices
@@ -79,6 +80,7 @@ class SampleDataset(BatchedDataset):
         self._dtypes = output_dtypes(dtype, outputs)
         self._skipped = SharedMemory(length + 1) if on_error == "skip" else None
         self._cache = SampleCache(length, cache_bytes and int(cache_bytes)) if cache else None
+        weakref.finalize(self, mapped.forget).atexit = False
         if cache == "preload":
             self._preload()
 

@@ -29,7 +29,7 @@ def _compiled(compile: Callable[..., Any], function: Any, **options: Any) -> Any
     # numba checks a cached kernel against its own file only, yet compiles its callees into it.
     # The cache is named after the function, so the name covers every file that it can call into.
     folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
-    checked = "_checked" if numba.config.BOUNDSCHECK else ""
+    checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
     function.__qualname__ += "_" + "".join(map(_fingerprint, folders)) + checked
     options.update(error_model="numpy", _nrt=False)
     try:

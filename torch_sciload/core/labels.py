@@ -1,6 +1,6 @@
 """One value for each sample, held in memory: labels, and the columns of a catalogue."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,11 @@ class Labels:
     def __init__(self, labels: LabelsLike, files: FileList) -> None:
         self.classes: list[str] | None = None
         self._files, self._function = files, None
+        if isinstance(labels, Mapping | Set | str):
+            raise UsageError(
+                f"labels is a {type(labels).__name__}. Give a list in the order of the files, or a "
+                "function of the absolute path, such as lambda path: labels[Path(path).name]."
+            )
         if callable(labels):
             first = labels(files[0])
             if np.ndim(first) > 0:  # arrays may be large, so each is made when it is needed

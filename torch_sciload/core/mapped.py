@@ -64,7 +64,8 @@ class Mapped:
         return all(_libc.mmap(*place, mmap.PROT_READ, _ZEROS, -1, 0) != -1 for place in places)
 
 
-_files: dict[tuple[str, Stamp], tuple[Mapped, int]] = {}
+_files: dict[str, tuple[Mapped, int, Stamp]] = {}
+forget = _files.clear  # a mapping keeps a deleted file on the disk
 _copying: dict[int, Mapped | None] = {}  # by thread; None once faulted
 _lock = threading.Lock()
 
@@ -98,17 +99,16 @@ def read_runs(source: Source, runs: Ints, longest: int, width: int, flip: int) -
     """Like `Source.read_runs`, given its three arrays as rows. False if it must do the reading."""
     if source.handle < 0 or longest > _LONGEST_RUN or runs.shape[1] < _FEWEST_RUNS:
         return False
-    key = source.name, source.stamp
-    if (found := _files.get(key)) is None or found[0].lost:
+    if (found := _files.get(source.name)) is None or found[0].lost or found[2] != source.stamp:
         if source.size > _LARGEST_FILE:
             return False
         try:
-            found = (file := Mapped()), file.add(source)
+            found = (file := Mapped()), file.add(source), source.stamp
         except OSError:
             return False
         if len(_files) >= _MOST_FILES:
             _files.clear()
-        _files[key] = found
+        _files[source.name] = found
     ahead = min(_AHEAD // longest, 32)
     return found[0].guard(_copy, found[1], runs[0], runs[1], runs[2], ahead, width, flip)
 

@@ -3,7 +3,7 @@
 from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
@@ -109,7 +109,7 @@ class Samples(UserList[Any]):
     def __radd__(self, other: Iterable[Any]) -> Any:
         return [*other, *self.data]
 
-    def __mul__(self, times: int) -> Any:
+    def __mul__(self, times: SupportsIndex) -> Any:
         return self.data * times
 
     def copy(self) -> Any:

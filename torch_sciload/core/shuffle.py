@@ -1,5 +1,7 @@
 """Undoing the byte shuffle that FITS and HDF5 both apply before they deflate."""
 
+from typing import Any
+
 import numpy as np
 
 from .jit import address_of, array_at, copy_bytes, kernel
@@ -33,6 +35,6 @@ def unshuffle(data: Bytes, out: Bytes, width: int) -> None:
 
 
 @kernel
-def _word(data: Bytes, i: np.uint64, n: np.uint64) -> np.int64:
+def _word(data: Bytes, i: Any, n: np.uint64) -> np.int64:
     low = np.int64(data[i]) | np.int64(data[i + n]) << 8
     return low | np.int64(data[i + n + n]) << 16 | np.int64(data[i + n + n + n]) << 24

@@ -29,7 +29,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | Non
 
 def from_numpy(array: NDArray[Any] | np.generic) -> Tensor:
     """A tensor of an array in either byte order, with any strides. It copies only if it must."""
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAWE"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "A", "W", "E")))
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:

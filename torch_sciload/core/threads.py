@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 MOST_DEFAULT_THREADS = 16
 WAITING_THREADS = 32  # for remote files, where a thread mostly waits
+DECODE_COST = 8  # how many times slower than copying
 PIECE_BYTES = 1 << 20  # less work than this is not worth waking a thread for
 
 

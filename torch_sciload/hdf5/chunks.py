@@ -22,7 +22,6 @@ from .fields import MOST_BYTES, Kind, Plan
 from .files import is_versioned
 
 KEPT_BYTES = 64 << 20
-DECODE_COST = 8  # how many times slower than copying
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
 
 
@@ -123,7 +122,7 @@ class Chunked:
         def read(some: slice) -> None:
             self._decode(numbers[some], boxes.addresses[some], size)
 
-        cost = len(numbers) * size * (DECODE_COST if self.plan.kind.filters else 1)
+        cost = len(numbers) * size * (threads.DECODE_COST if self.plan.kind.filters else 1)
         pieces = 4 * thread_count if thread_count > 1 else 1  # chunks differ in cost
         threads.run(read, threads.split(len(numbers), cost, pieces), thread_count)
         return True

@@ -18,7 +18,7 @@ from ..core.jit import kernel
 from ..core.source import Source, address
 from ..core.syscalls import Ints, read_runs
 from . import fallback, heaps
-from .chunks import DECODE_COST, Chunked
+from .chunks import Chunked
 from .fields import Field, Plan, swap_width
 from .files import decode, open_hdf5
 from .groups import Groups
@@ -174,7 +174,7 @@ class Found:
             key = self._chunk_key(field, plan, int(self.indices[rows.start]))
             Chunked(source, plan, shape, table, key).read(boxes, self.threads)
 
-        busy = len(addresses) * plan.nbytes * DECODE_COST > threads.PIECE_BYTES
+        busy = len(addresses) * plan.nbytes * threads.DECODE_COST > threads.PIECE_BYTES
         at_once = threads.WAITING_THREADS if self._groups.files.remote else self.threads * busy
         threads.run(read, list(self._spans()), at_once or 1)
 
