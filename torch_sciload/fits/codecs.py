@@ -1,5 +1,8 @@
 """Rice and PLIO, each decoding one tile to int32 without trusting a byte of it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +13,7 @@ PADDING = 16  # bytes that must be readable after a Rice stream
 
 Words = NDArray[np.int32]
 u64 = np.uint64
+i64: Callable[[Any], int] = np.int64  # type: ignore[assignment]  # a kernel's int
 
 
 @subkernel
@@ -28,12 +32,12 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
     """Fill ``out``, whose low ``bytepix`` bytes count. Returns the bytes used, or -1."""
     limit, width = 8 * (len(data) - PADDING), 8 * bytepix
     code_bits, escape = (3, 6) if bytepix == 1 else (4, 14) if bytepix == 2 else (5, 25)
-    value, bit = np.int64(_window(data, 0) >> u64(64 - width)), width
+    value, bit = i64(_window(data, 0) >> u64(64 - width)), width
     for start in range(0, len(out), blocksize):
         if bit > limit:
             return -1
         i, stop = start, min(start + blocksize, len(out))
-        k, bit = np.int64(_window(data, bit) >> u64(64 - code_bits)) - 1, bit + code_bits
+        k, bit = i64(_window(data, bit) >> u64(64 - code_bits)) - 1, bit + code_bits
         if k > escape:
             return -1
         if k < 0:
@@ -45,9 +49,9 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
             while i + 4 <= stop and k <= 11 and k < escape and bit <= limit:
                 bits, used, guess = _window(data, bit), 0, value
                 for j in range(4):
-                    zeros = np.int64(leading_zeros(bits))
+                    zeros = i64(leading_zeros(bits))
                     length = zeros + (k + 1)
-                    guess += _difference(np.int64(bits >> u64(-length & 63)) + (zeros - 1 << k))
+                    guess += _difference(i64(bits >> u64(-length & 63)) + (zeros - 1 << k))
                     out[u64(i + j)] = guess
                     bits, used = bits << u64(length & 63), used + length
                 if used > 57:
@@ -57,14 +61,14 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
                 break
             high, low_bits = 0, width if k == escape else k
             while k != escape and bit <= limit:
-                zeros = min(np.int64(leading_zeros(_window(data, bit))), 56)
+                zeros = min(i64(leading_zeros(_window(data, bit))), 56)
                 high, bit = high + zeros, bit + zeros
                 if zeros < 56:
                     bit += 1
                     break
             if bit > limit:
                 return -1
-            low = np.int64(_window(data, bit) >> u64(1) >> u64(63 - low_bits))
+            low = i64(_window(data, bit) >> u64(1) >> u64(63 - low_bits))
             value += _difference((high << k | low) & 0xFFFFFFFF)
             out[u64(i)], i, bit = value, i + 1, bit + low_bits
     return (bit + 7) >> 3 if bit <= limit else -1
@@ -72,7 +76,7 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
 
 @subkernel
 def _short(data: Bytes, index: int) -> int:
-    return np.int64(np.int8(data[2 * index])) << 8 | data[2 * index + 1]
+    return i64(np.int8(data[2 * index])) << 8 | data[2 * index + 1]
 
 
 @subkernel

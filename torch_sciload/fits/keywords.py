@@ -46,7 +46,7 @@ def keywords_of(
         raise UsageError(f"header is {header!r}. Give a dict by output, like {{'z': 'REDSHIFT'}}.")
     keywords = {}
     for name in header or ():
-        place = header[name] if isinstance(header, Mapping) else name
+        place: Any = header[name] if isinstance(header, Mapping) else name
         paired = isinstance(place, tuple | list) and len(place) == 2
         selector, keyword = place if paired else (first, place)
         if not (isinstance(keyword, str) and keyword.strip()):

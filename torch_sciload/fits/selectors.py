@@ -15,9 +15,8 @@ Hdus = Selector | Sequence[Selector] | Mapping[str, Selector]
 
 
 def _is_count(value: Any) -> bool:
-    return (
-        isinstance(value, int | np.integer) and not isinstance(value, bool) and 0 <= value < 2**62
-    )
+    whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return whole and 0 <= value < 2**62
 
 
 def _is_versioned(value: Any) -> bool:

@@ -32,7 +32,7 @@ def _integer_at(address: int, width: int) -> int:
     value = np.int64(np.int8(data[0]))
     for k in range(1, width):
         value = value << 8 | data[k]
-    return value
+    return int(value)
 
 
 @subkernel

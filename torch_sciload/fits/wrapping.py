@@ -30,7 +30,7 @@ def gzip_length(handle: int, size: int) -> int:
     if size < 18 or not read_at(handle, claim, 4, size - 4):
         return 0
     length = np.int64(array_at(claim, 1, np.uint32)[0])
-    return length if length <= min(max(_TRUSTED_BYTES, 8 * size), 1032 * size) else 0
+    return int(length) if length <= min(max(_TRUSTED_BYTES, 8 * size), 1032 * size) else 0
 
 
 @kernel
