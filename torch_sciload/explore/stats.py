@@ -97,7 +97,7 @@ class _Moments:
         values = values.T if values.shape[2] < min(16, len(values)) else values
         outer, channels, inner = values.shape
         exact = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
-        rows = np.require(values, exact, "CAW").reshape(-1, inner)
+        rows = np.require(values, exact, ["C", "A", "W"]).reshape(-1, inner)
         runs = np.tile(_NO_VALUES, (len(rows) * -(-inner // _RUN), 1))
         threads.run(
             lambda part: _summarize(rows, runs, np.empty(_RUN), part.start, part.stop),
