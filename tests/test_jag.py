@@ -168,6 +168,14 @@ def test_keys_are_fixed_once_and_then_found_by_name(tmp_path):
     assert everything(dataset)["inputs"].tolist() == [[1, 2], [3, 4]]
 
 
+def test_a_later_run_finds_the_same_keys_unless_the_bundle_has_changed(tmp_path):
+    path = bundle(tmp_path / "a.h5", {"inputs/row": np.arange(3)})
+    for _ in range(2):
+        assert sl.JagDataset(path, images=[])[0]["inputs"].tolist() == [1, 2, 0, 1, 2]
+    assert sl.JagDataset(path, input_filters=["b"]).input_keys == ["a", "row"]
+    assert sl.JagDataset(bundle(path, {"inputs/new": 1}), images=[]).input_keys == ["b", "a", "new"]
+
+
 def test_failed_samples_are_dropped_and_counted_unless_listed(tmp_path):
     flag = "performance/success"
     failed = {flag: 0, "inputs/b": None, "outputs/images/v/0/emi": None}

@@ -1,6 +1,7 @@
 """Which samples of some JAG bundles to read, and which keys."""
 
 import itertools
+import json
 import logging
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from .found import Found
 from .groups import Groups
 from .jag_fill import numbers_of
 from .jag_keys import Choice, Key
+from .journal import Journal
 from .reader import Reader
 
 logger = logging.getLogger("torch_sciload")
@@ -56,11 +58,27 @@ def find_keys(groups: Groups, choices: Sequence[Choice], skip: bool) -> dict[str
     errors = []
     for index in itertools.islice(tries.tolist(), _MOST_TRIES if skip else 1):
         try:
-            name, where = groups.name(index), groups.origin(index)
-            with groups.files.open(int(groups.file_of(index))) as source, open_hdf5(source) as h5:
-                if (sample := h5.get(encode(f"/{name}"))) is None:
-                    raise DataError(f"{where}: the file has no such sample. List them again.")
-                return {choice.piece: choice.resolve(sample, where) for choice in choices}
+            return _keys_of(groups, index, choices)
         except DataError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _keys_of(groups: Groups, index: int, choices: Sequence[Choice]) -> dict[str, list[Key]]:
+    """One sample's keys. They are journaled, so that a later run need not open HDF5 at all."""
+    name, where, file = groups.name(index), groups.origin(index), int(groups.file_of(index))
+    with groups.files.open(file) as source:
+        journal = Journal(source, groups.files.location(file), f"keys {name!a} {choices!a}")
+        for entry in journal.read():
+            return {
+                piece: [
+                    Key(key, tuple(paths), tuple(map(tuple, shapes))) for key, paths, shapes in some
+                ]
+                for piece, some in json.loads(entry).items()
+            }
+        with open_hdf5(source) as h5:
+            if (sample := h5.get(encode(f"/{name}"))) is None:
+                raise DataError(f"{where}: the file has no such sample. List them again.")
+            keys = {choice.piece: choice.resolve(sample, where) for choice in choices}
+    journal.append([json.dumps(keys).encode()])
+    return keys
