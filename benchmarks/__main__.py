@@ -60,9 +60,8 @@ def main() -> None:
             continue
         folder = options.data / row.area / "".join(c if c.isalnum() else "_" for c in row.name)
         folder.mkdir(parents=True, exist_ok=True)
-        result = measure(
-            row, folder, 0 if options.check else options.rounds, cores, options.without
-        )
+        rounds = 0 if options.check else options.rounds
+        result = measure(row, folder, rounds, cores, options.without)
         agreed = f"{title}: agrees with {list(result.peers)}; not with {result.unfit}"
         print(agreed if options.check else line(result), flush=True)
         loading += [result.ratio] * row.loading
