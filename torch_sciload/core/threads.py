@@ -3,9 +3,10 @@
 import functools
 import math
 import os
+import queue
 import re
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,8 +51,17 @@ def default_threads() -> int:
 
 
 @functools.cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads - 1, thread_name_prefix="sciload")
+def _pool(threads: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """Not an executor, whose locks are written in Python: Ctrl-C can leave one held for ever."""
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    for _ in range(threads - 1):
+        threading.Thread(target=serve, name="sciload", daemon=True).start()
+    return jobs
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
@@ -66,27 +76,37 @@ def run(function: Callable[[T], object], items: Sequence[T], threads: int) -> No
         for item in items:
             function(item)
         return
-    waiting = list(reversed(items))
+    waiting, errors = list(reversed(items)), list[BaseException]()
+    locks = [threading.Lock() for _ in range(min(threads, len(items)) - 1)]
 
     def work() -> None:
-        try:
-            while True:
-                try:
-                    item = waiting.pop()
-                except IndexError:
-                    return
-                function(item)
-        finally:
-            waiting.clear()
+        while True:
+            try:
+                item = waiting.pop()
+            except IndexError:
+                return
+            function(item)
 
-    helpers = [_pool(threads).submit(work) for _ in range(min(threads, len(items)) - 1)]
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                work()
+            except BaseException as error:
+                waiting.clear()
+                errors.append(error)
+
     try:
+        for lock in locks:
+            _pool(threads).put(functools.partial(assist, lock))
         work()
     finally:  # nobody may still write to the caller's buffers, or use its files
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+        waiting.clear()
+        for lock in locks:
+            with lock:
+                pass
+    if errors:
+        del errors[1:]
+        raise errors.pop()
 
 
 def split(count: int, nbytes: int, threads: int) -> list[slice]:
