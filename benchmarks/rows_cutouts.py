@@ -13,12 +13,14 @@ from astropy.wcs import WCS
 from torch.utils.data import DataLoader, Dataset
 
 import torch_sciload as sl
+from torch_sciload.core import mapped
 
 from .harness import Contender, Race, epoch, once, row
 
 Cutter = Callable[[tuple[slice, ...]], Any]
 
 MOSAIC, CUBE = (4096, 4096), (64, 512, 512)
+LARGE = 10_000, 10_000
 ROWS, SQUARES = (1, 4096), (256, 256)
 
 
@@ -73,6 +75,7 @@ def declare(
     batch_size: int = 256,
     batches: int = 1,
     neighbours: bool = False,
+    fresh: bool = False,
     target: float = 1,
 ) -> None:
     """A row that reads the first ``batches`` of an epoch over 20,480 random positions.
@@ -97,7 +100,10 @@ def declare(
         if neighbours:
             order = list(sl.NeighborBatchSampler(dataset, batch_size))
             peers = {"rustfits": peers["rustfits"]}
-        return Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
+        race = Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
+        if fresh:
+            race.before = mapped.forget
+        return race
 
 
 declare("64x64 of 4096x4096, plain", batches=32, target=2.5)
@@ -106,7 +112,8 @@ declare("64x64, Rice rows, neighbour sampler for all", ROWS, neighbours=True)
 declare("64x64, Rice 256x256 tiles", SQUARES)
 declare("64x64, Rice 256x256 tiles, neighbour sampler for all", SQUARES, neighbours=True)
 declare("64x64 of 1024x1024, Rice rows", (1, 1024), shape=(1024, 1024), batch_size=32, batches=16)
-declare("64x64 of 10000x10000 (400 MB), plain", shape=(10_000, 10_000), batches=8)
+declare("64x64 of a 400 MB mosaic, plain, first 2,048", shape=LARGE, batches=8, fresh=True)
+declare("64x64 of a 400 MB mosaic, plain, later epochs", shape=LARGE, batches=80)
 declare("16x16, plain", size=16, batches=32)
 declare("512x512, plain", size=512, batch_size=16, batches=16)
 declare("64x64, plain, batch size 1", batch_size=1, batches=1000)

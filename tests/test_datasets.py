@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import tracemalloc
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fits_files import raw_hdu
+from fits_files import raw_hdu, set_card
 from torch.utils.data import DataLoader, StackDataset, Subset, random_split
 
 import torch_sciload as sl
@@ -122,6 +123,22 @@ def test_no_file_stays_mapped_after_its_dataset(tmp_path):
     del dataset
     gc.collect()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
+@pytest.mark.parametrize(("side", "expected"), [(8200, True), (30_000, False)])
+def test_a_large_mosaic_is_mapped_only_once_read_often_and_within_a_budget(
+    tmp_path, side, expected
+):
+    path = write(tmp_path / "mosaic.fits", 7, (1, 64))
+    for keyword in "NAXIS1", "NAXIS2":
+        set_card(path, keyword, side)
+    os.truncate(path, 2880 + 4 * side**2)
+    dataset = sl.FitsCutoutDataset(path, 1000, centers_yx=[[499.5, 499.5]], threads=1)
+    for turn in range(side**2 // 1000**2 + 2):
+        assert dataset[0]["image"][:2, 60:68].sum() == 4 * 7
+        assert turn > 0 or str(path) not in Path("/proc/self/maps").read_text()
+    assert (str(path) in Path("/proc/self/maps").read_text()) == expected
 
 
 def test_a_bare_dtype_converts_the_first_output_only(tmp_path):

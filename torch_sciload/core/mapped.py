@@ -21,7 +21,10 @@ from .syscalls import Ints, swap_in_place
 _LONGEST_RUN = 4096  # off a cold disk, a mapping reads a page at a time
 _FEWEST_RUNS = 8
 _MOST_FILES = 512
-_LARGEST_FILE = 1 << 28  # the pages that we touch count as our memory, so larger files are read
+# The pages that we touch count as our memory. So a larger file is mapped only once its own size has
+# been read from it, by when they are in the page cache in any case, and only within a budget.
+_SMALL_FILE = 1 << 28
+MOST_MAPPED_BYTES = 2 << 30
 _AHEAD = 4096  # bytes to prefetch
 _SIGBUS, _ZEROS = int(signal.SIGBUS), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED
 
@@ -65,7 +68,7 @@ class Mapped:
 
 
 _files: dict[str, tuple[Mapped, int, Stamp]] = {}
-forget = _files.clear  # a mapping keeps a deleted file on the disk
+_unmapped: dict[str, int] = {}  # the bytes read so far of each large file
 _copying: dict[int, Mapped | None] = {}  # by thread; None once faulted
 _lock = threading.Lock()
 
@@ -95,12 +98,27 @@ def _after_fork() -> None:
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
 
 
+def forget() -> None:
+    """Drop the mappings, which would keep deleted files on the disk."""
+    _files.clear()
+    _unmapped.clear()
+
+
+def _has_earned_a_mapping(source: Source, nbytes: int) -> bool:
+    _unmapped[source.name] = total = _unmapped.get(source.name, 0) + nbytes
+    if total < source.size:
+        return False
+    _unmapped[source.name] = 0
+    sizes = [stamp[0] for name, (_, _, stamp) in _files.copy().items() if name != source.name]
+    return source.size + sum(size for size in sizes if size > _SMALL_FILE) <= MOST_MAPPED_BYTES
+
+
 def read_runs(source: Source, runs: Ints, longest: int, width: int, flip: int) -> bool:
     """Like `Source.read_runs`, given its three arrays as rows. False if it must do the reading."""
     if source.handle < 0 or longest > _LONGEST_RUN or runs.shape[1] < _FEWEST_RUNS:
         return False
     if (found := _files.get(source.name)) is None or found[0].lost or found[2] != source.stamp:
-        if source.size > _LARGEST_FILE:
+        if source.size > _SMALL_FILE and not _has_earned_a_mapping(source, runs.shape[1] * longest):
             return False
         try:
             found = (file := Mapped()), file.add(source), source.stamp

@@ -14,7 +14,7 @@ from ..core.batch import Column
 from ..core.errors import DataError
 from ..core.files import FileList
 from ..core.jit import address_of, copy_bytes, kernel, prefetch, stack_space, subkernel
-from ..core.mapped import Mapped, copy_swapped
+from ..core.mapped import MOST_MAPPED_BYTES, Mapped, copy_swapped
 from ..core.source import Source, address
 from ..core.syscalls import Bytes, Ints, read_at, read_swapped, swap_in_place
 from .fields import BadCell, Field, bits_of, physical, text_of
@@ -27,7 +27,7 @@ _BY_NAME = -1  # in place of a handle: the kernel opens each file
 _SCRATCH_BYTES = 1 << 16
 _CALL_BYTES = 2048  # as many could be copied in the time of one more system call
 _MOST_SHARED_BYTES = 1 << 30  # by which cells that overlap may exceed their heap
-_MOST_MAPPED_FILES, _MOST_MAPPED_BYTES = 4096, 2 << 30  # what may be expected to stay cached
+_MOST_MAPPED_FILES = 4096
 _PIECE_BYTES = 256  # copied between requests for the same piece of the next row
 _NOWHERE, _FIRST = np.empty((0, INODE + 1), np.int64), np.zeros(1, np.int64)
 
@@ -54,7 +54,7 @@ class Resident:
         """Count samples. Gives None, or the files and for each its address and stamp."""
         self._served += count
         if epoch < self._served <= epoch + count and not files.remote:
-            if len(files) > _MOST_MAPPED_FILES or index[:, SIZE].sum() > _MOST_MAPPED_BYTES:
+            if len(files) > _MOST_MAPPED_FILES or index[:, SIZE].sum() > MOST_MAPPED_BYTES:
                 return None
             mapped, places = Mapped(), np.zeros((len(files), INODE + 1), np.int64)
             for number in range(len(files)):
