@@ -12,6 +12,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -52,6 +53,22 @@ def kernel(function: F, **options: Any) -> F:
     return cast(F, compiled)
 
 
+class _LinkOnly(Compiler):
+    """numba would optimize every callee again in each caller, which is a third of compiling."""
+
+    def define_pipelines(self) -> Any:
+        library = self.state.targetctx.codegen().create_library(self.state.func_id.func_qualname)
+        library._optimize_final_module = lambda: None
+        library.enable_object_caching()
+        self.state.library = library
+        return super().define_pipelines()
+
+
+def glue(function: F) -> F:
+    """A `kernel` with no hot loop of its own. It compiles sooner, as it inlines no callee."""
+    return kernel(function, pipeline_class=_LinkOnly)
+
+
 def subkernel(function: F) -> F:
     """A `kernel` that Python must not call, only other kernels. It compiles sooner."""
     return kernel(function, no_cpython_wrapper=True)
@@ -63,7 +80,8 @@ def on_demand(function: Callable[..., int]) -> Callable[[], int]:
     It is no part of its callers, so a program that never needs it never waits for it.
     """
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    build = functools.cache(lambda: _compiled(functools.partial(numba.cfunc, signature), function))
+    cfunc = functools.partial(numba.cfunc, signature, pipeline_class=_LinkOnly)
+    build = functools.cache(lambda: _compiled(cfunc, function))
 
     def address() -> int:
         with global_compiler_lock:

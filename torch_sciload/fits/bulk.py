@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core import syscalls
-from ..core.jit import address_of, array_at, call, char, copy_bytes, kernel, on_demand, subkernel
+from ..core.jit import (
+    address_of,
+    array_at,
+    call,
+    char,
+    copy_bytes,
+    glue,
+    on_demand,
+    subkernel,
+)
 from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
@@ -41,7 +50,7 @@ _RECORD_BYTES = HDU.itemsize + LAYOUT.itemsize + _TILES_AT_ONCE * TILE.itemsize
 _LAYOUT_AT, _TILES_AT = HDU.itemsize, HDU.itemsize + LAYOUT.itemsize
 
 
-@kernel
+@glue
 def read_files(
     names: Bytes,
     starts: Ints,
@@ -87,7 +96,7 @@ def read_files(
     return unfinished
 
 
-@subkernel
+@glue
 def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int) -> bool:
     hdu, image = array_at(work, 1, HDU)[0], array_at(work + _LAYOUT_AT, 1, LAYOUT)[0]
     buffer = array_at(work + _RECORD_BYTES, _HEADER_BYTES, np.uint8)
@@ -134,7 +143,7 @@ def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int
     return good
 
 
-@subkernel
+@glue
 def _read_keyword(cards: Bytes, hdu: Record, request: Record) -> None:
     if request.word == values.word(WCS_KEYWORD):
         array_at(request.address, 1, np.int64)[0], request.state = wcs_checksum(cards), DONE
@@ -172,7 +181,7 @@ def _fits(image: Record, request: Record) -> bool:
     return fits
 
 
-@subkernel
+@glue
 def _read_plain(handle: int, image: Record, address: int) -> bool:
     width, itemsize = abs(image.bitpix) // 8, image.dtype & 15
     for first in range(0, image.count, CACHE_BYTES // itemsize):

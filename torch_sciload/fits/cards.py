@@ -131,7 +131,7 @@ def text_span(cards: Bytes, place: int) -> tuple[int, int]:
     return _skip_spaces(cards, start, stop), stop
 
 
-@subkernel
+@glue
 def digest(cards: Bytes, place: int) -> int:
     """The hash of the string at a place, to compare with ``name("...")``."""
     start, stop = text_span(cards, place)
@@ -185,7 +185,7 @@ def number(cards: Bytes, place: int) -> tuple[int, int, float]:
     return kind, 0, sign * _strtod(space, 0)
 
 
-@subkernel
+@glue
 def integer(cards: Bytes, keyword: int, default: int) -> int:
     """A keyword's whole-number value, ``default`` if it is absent, or `BAD`."""
     kind, whole, real = number(cards, find(cards, keyword, -1))
