@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..core.jit import array_at, constant, kernel, load_word, stack_space, subkernel
+from ..core.jit import array_at, constant, glue, kernel, load_word, stack_space, subkernel
 from ..core.syscalls import Bytes, external, libc
 
 CARD = 80
