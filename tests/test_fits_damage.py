@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import os
+import sys
 import time
 
 import numpy as np
@@ -76,6 +77,12 @@ def test_a_damaged_stream_names_its_tile(tmp_path, algorithm, fill):
     data = tiled("i2", algorithm)
     (tmp_path / "bad.fits").write_bytes(data[:6200] + fill * 300 + data[6500:])
     refused(tmp_path / "bad.fits", r"HDU 1: cannot read tile \d+: its compressed stream is damaged")
+
+
+def test_a_missing_decoder_is_named_with_its_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uncompresspy", None)
+    (tmp_path / "a.fits.Z").write_bytes(b"\x1f\x9d\x90" + bytes(99))
+    refused(tmp_path / "a.fits.Z", r"pip install 'torch-sciload\[lzw\]'")
 
 
 def test_a_tile_cannot_point_outside_the_heap(tmp_path):

@@ -64,10 +64,8 @@ def _open_zip(file: IO[bytes]) -> IO[bytes]:
 
 
 def _open_lzw(file: IO[bytes]) -> IO[bytes]:
-    try:
-        import uncompresspy
-    except ImportError:
-        raise ImportError("To read .Z files, run: pip install 'torch-sciload[lzw]'") from None
+    import uncompresspy
+
     return uncompresspy.open(file)
 
 
@@ -98,6 +96,10 @@ def unwrapped(source: Source) -> Source:
         try:
             with _OPENERS[magic](source.file()) as stream:
                 return MemorySource(source.name, _inflate(stream, source.name), source.stamp)
+        except ImportError:
+            raise DataError(
+                f"{source.name}: a .Z file needs a decoder. Run: pip install 'torch-sciload[lzw]'"
+            ) from None
         except _DAMAGE as error:
             raise DataError(
                 f"{source.name}: cannot decompress the file: {error}. Get a good copy of it."
