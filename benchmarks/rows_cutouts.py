@@ -1,5 +1,8 @@
 """Cutouts of mosaics and cubes. Every peer keeps its file open, and is given the same batches."""
 
+import gc
+import gzip
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +13,7 @@ import torch
 from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from astropy.wcs import WCS
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import torch_sciload as sl
 from torch_sciload.core import mapped
@@ -21,6 +24,7 @@ Cutter = Callable[[tuple[slice, ...]], Any]
 
 MOSAIC, CUBE = (4096, 4096), (64, 512, 512)
 LARGE = 10_000, 10_000
+FORKABLE = "astropy", "torchfits"  # the others would share one file position among workers
 ROWS, SQUARES = (1, 4096), (256, 256)
 
 
@@ -38,21 +42,25 @@ def image(folder: Path, shape: tuple[int, ...], tiles: tuple[int, ...] | None) -
     return once(folder.parent / "_".join(map(str, shape + (tiles or ()))), write) / "image.fits"
 
 
-def cutters(path: Path, compressed: bool) -> dict[str, Cutter]:
+def cutter(name: str, path: Path, compressed: bool = False) -> Cutter:
     import fitsio
     import rustfits
     import torchfits
 
-    hdu = fits.open(path)[1]
-    array = hdu.section if compressed else hdu.data
-    c_hdu, rust_hdu = fitsio.FITS(path)[1], rustfits.FITS(str(path))[1]
-    reader = torchfits.open_subset_reader(str(path), 1)
-    return {
-        "astropy": lambda box: torch.from_numpy(array[box].astype(np.float32)),
-        "fitsio": lambda box: torch.from_numpy(c_hdu[box]),
-        "rustfits": lambda box: torch.from_numpy(rust_hdu[box]),
-        "torchfits": lambda box: reader(box[-1].start, box[-2].start, box[-1].stop, box[-2].stop),
-    }
+    if name == "astropy":
+        hdu = fits.open(path)[1]
+        array = hdu.section if compressed else hdu.data
+        return lambda box: torch.from_numpy(array[box].astype(np.float32))
+    if name == "torchfits":
+        reader = torchfits.open_subset_reader(str(path), 1)
+        return lambda box: reader(box[-1].start, box[-2].start, box[-1].stop, box[-2].stop)
+    hdu = (fitsio if name == "fitsio" else rustfits).FITS(str(path))[1]
+    return lambda box: torch.from_numpy(hdu[box])
+
+
+def cutters(path: Path, compressed: bool) -> dict[str, Cutter]:
+    names = "astropy", "fitsio", "rustfits", "torchfits"
+    return {name: cutter(name, path, compressed) for name in names}
 
 
 class Peer(Dataset):
@@ -129,8 +137,120 @@ def neighbours(folder: Path) -> Race:
     dataset = sl.FitsCutoutDataset(path, 64, centers_yx=corners + 31.5, threads=1)
     loader = DataLoader(dataset, batch_sampler=sl.NeighborBatchSampler(dataset, 256))
     boxes = [(slice(y, y + 64), slice(x, x + 64)) for y, x in corners.tolist()]
-    fastest = epoch(Peer(cutters(path, True)["rustfits"], boxes), 256)
+    fastest = epoch(Peer(cutter("rustfits", path, True), boxes), 256)
     return Race(lambda: loader, {"rustfits": fastest}, tolerance=None)
+
+
+FRAME, SIDE, COUNT = (1500, 2100), 48, 2000
+
+
+def frames(folder: Path) -> Path:
+    """One frame, stored in several ways."""
+
+    def write(home: Path) -> None:
+        counts = np.random.default_rng(0).normal(1000, 12, FRAME)
+        scaled, floats = fits.ImageHDU(counts.copy()), fits.ImageHDU(counts.astype("f4"))
+        scaled.scale("int16", bscale=0.5, bzero=1000)
+        scaled.writeto(home / "scaled.fits", overwrite=True)
+        floats.writeto(home / "float.fits", overwrite=True)
+        fits.ImageHDU(counts.astype("u2")).writeto(home / "unsigned.fits", overwrite=True)
+        (home / "float.fits.gz").write_bytes(gzip.compress((home / "float.fits").read_bytes(), 1))
+
+    return once(folder.parent / "frames", write)
+
+
+def evict(*paths: Any) -> None:
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def shuffled(dataset: Any) -> Contender:
+    return epoch(dataset, 50)
+
+
+def indexing(dataset: Any) -> Contender:
+    return lambda: (dataset[index] for index in range(len(dataset)))
+
+
+def two_workers(dataset: Any) -> Contender:
+    return epoch(dataset, 50, num_workers=2, persistent_workers=True)
+
+
+def scattered(shape: tuple[int, ...], count: int, beyond: int = 0) -> tuple[Any, list[Any]]:
+    """Centres, and the boxes about them."""
+    limits = np.subtract(shape, SIDE - beyond)
+    corners = np.random.default_rng(2).integers(-beyond, limits, (count, 2))
+    boxes = [(slice(y, y + SIDE), slice(x, x + SIDE)) for y, x in corners.tolist()]
+    return corners + (SIDE - 1) / 2, boxes
+
+
+def declare_way(
+    detail: str,
+    name: str = "float.fits",
+    through: Callable[[Any], Contender] = shuffled,
+    finish: Callable[[Cutter, tuple[slice, ...]], Any] = lambda cut, box: cut(box),
+    beyond: int = 0,
+    **options: Any,
+) -> None:
+    """``finish`` does for the peers what ``options`` do for ours."""
+
+    @row("cutouts", f"48x48 of 1500x2100, {detail}", wall=through is two_workers)
+    def race(folder: Path) -> Race:
+        path, (centers, boxes) = frames(folder) / name, scattered(FRAME, COUNT, beyond)
+        ours = sl.FitsCutoutDataset(path, SIDE, centers_yx=centers, threads=1, **options)
+        peers = {
+            name: through(Peer(lambda box, cut=cut: finish(cut, box), boxes))
+            for name, cut in cutters(path, False).items()
+            if through is not two_workers or name in FORKABLE
+        }
+        return Race(through(ours), peers, samples=len(boxes) * (1 + (detail == "a + b")))
+
+
+def padded(cut: Cutter, box: tuple[slice, ...]) -> Any:
+    inside = tuple(slice(max(s.start, 0), min(s.stop, n)) for s, n in zip(box, FRAME))
+    if inside == box:
+        return cut(box), torch.ones(SIDE, SIDE, dtype=torch.bool)
+    image, valid = torch.full((SIDE, SIDE), np.nan), torch.zeros(SIDE, SIDE, dtype=torch.bool)
+    part = tuple(slice(i.start - s.start, i.stop - s.start) for i, s in zip(inside, box))
+    image[part], valid[part] = cut(inside), True
+    return image, valid
+
+
+declare_way(".fits.gz", "float.fits.gz")
+declare_way("int16 with BSCALE", "scaled.fits")
+declare_way("uint16, dtype=", "unsigned.fits", finish=lambda c, b: c(b).float(), dtype="float32")
+declare_way("some past an edge, valid=", finish=padded, beyond=SIDE - 1, valid=True)
+declare_way("transform=", finish=lambda c, b: c(b) * 2, transform=lambda it: it["image"] * 2)
+declare_way(
+    "catalogue columns",
+    finish=lambda cut, box: (cut(box), 0, 0.5),
+    catalog={"kind": ["star"] * COUNT, "z": [0.5] * COUNT},
+    columns=["kind", "z"],
+)
+declare_way("dataset[i]", through=indexing)
+declare_way("Subset", through=lambda it: shuffled(Subset(it, range(COUNT)[::-1])))
+declare_way("a + b", through=lambda it: shuffled(it + it))
+declare_way("2 workers", through=two_workers)
+
+
+@row("cutouts", "48x48 of 4096x4096, cold page cache, opening included", wall=True)
+def cold(folder: Path) -> Race:
+    path = image(folder, (4096, 4100), None)  # a file that no other row keeps mapped
+    centers, boxes = scattered(MOSAIC, COUNT)
+
+    def ours() -> Any:
+        return shuffled(sl.FitsCutoutDataset(path, SIDE, centers_yx=centers))()
+
+    def peer(name: str) -> Contender:
+        return lambda: shuffled(Peer(cutter(name, path), boxes))()
+
+    def before() -> None:
+        gc.collect()  # pages stay while something maps them
+        evict(path)
+
+    return Race(ours, {name: peer(name) for name in ("astropy", "torchfits")}, before=before)
 
 
 def write_fields(folder: Path, count: int, side: int) -> None:

@@ -1,18 +1,25 @@
 """Rows of FITS tables, beside peers that keep their files open; and whole tables, a file each."""
 
+import gc
+import gzip
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
 from astropy.io import fits
 from astropy.table import Table
+from torch.utils.data import Dataset, Subset
 
 import torch_sciload as sl
 
 from .harness import Race, epoch, once, row
+from .rows_cutouts import FORKABLE, evict, indexing, shuffled, two_workers
 
 
 def tensor(values):
+    if isinstance(values, str):
+        return values
     return torch.from_numpy(np.array(values, values.dtype.newbyteorder("=")))
 
 
@@ -79,7 +86,7 @@ def table_readers(names):
     }
 
 
-class Samples:
+class Samples(Dataset):
     def __init__(self, read, length):
         self.read, self.length = read, length
 
@@ -223,3 +230,81 @@ def beside_memory(folder):
     held = FitsTableDataset(path, columns=["FLUX"])
     peer = epoch(Samples(lambda i: held[i][0], len(held)), 256)
     return Race(epoch(sl.FitsTableDataset(path, "FLUX", threads=1), 256), {"torchfits": peer})
+
+
+def targets(rng, rows):
+    """Columns of the forms that need more than a copy."""
+    counts = rng.integers(0, 30_000, (rows, 700))
+    columns = [
+        fits.Column("FLUX", "700E", array=counts),
+        fits.Column("COUNTS", "700I", bzero=32768, array=counts.astype("u2")),
+        fits.Column("SCALED", "700I", array=counts),
+        fits.Column("NAME", "20A", array=[f"J{n}" for n in rng.integers(0, 10**15, rows)]),
+        fits.Column("GOOD", "L", array=counts[:, 0] > 9000),
+        fits.Column("Z", "D", array=rng.random(rows)),
+    ]
+    hdu = fits.BinTableHDU.from_columns(columns)
+    hdu.header["TSCAL3"] = 0.25
+    return hdu
+
+
+def text_table(rng, rows):
+    columns = [fits.Column(name, "D24.16", array=rng.random(rows)) for name in FEW]
+    return fits.TableHDU.from_columns(columns)
+
+
+def wide(rng, rows):
+    return fits.BinTableHDU(Table(rng.random((rows, 120), np.float32)))
+
+
+def declare_way(title, names, make=targets, through=shuffled, finish=None, zipped=False, **options):
+    """``finish`` does for the peers what ``options`` do for ours."""
+
+    @row("tables", title, wall=through is two_workers)
+    def _(folder):
+        (path,), peers = files(folder, make, 1, 1500), {}
+        if zipped:
+            content, path = Path(path).read_bytes(), f"{folder}/table.fits.gz"
+            once(folder, lambda _: Path(path).write_bytes(gzip.compress(content, 1)))
+        for name, reader in row_readers(names).items():
+            if through is two_workers and name not in FORKABLE:
+                continue
+            read = reader(path)
+            done = (lambda i, read=read: finish(*read(i))) if finish else read
+            peers[name] = through(Samples(done, 1500))
+        ours = sl.FitsTableDataset(path, names, threads=1, **options)
+        return Race(through(ours), peers, samples=1500 * (1 + title.endswith("a + b")))
+
+
+SHORT = ["FLUX", "Z"]
+declare_way("700-point spectra, .fits.gz", SHORT, zipped=True)
+declare_way("700-point spectra, dataset[i]", SHORT, through=indexing)
+declare_way("700-point spectra, dtype=", ["FLUX"], finish=torch.Tensor.double, dtype="float64")
+declare_way(
+    "700-point spectra, transform=",
+    SHORT,
+    finish=lambda flux, z: (flux * 2, z),
+    transform=lambda sample: (sample["FLUX"] * 2, sample["Z"]),
+)
+declare_way("700-point spectra, Subset", SHORT, through=lambda d: shuffled(Subset(d, range(1500))))
+declare_way("700-point spectra, a + b", SHORT, through=lambda it: shuffled(it + it))
+declare_way("700-point spectra, 2 workers", SHORT, through=two_workers)
+declare_way("unsigned and scaled columns", ["COUNTS", "SCALED"])
+declare_way("text and logical columns", ["Z", "NAME", "GOOD"])
+declare_way("3 numbers of an ASCII table", FEW, text_table)
+declare_way("120 columns", [f"col{k}" for k in range(120)], wide)
+
+
+@row("tables", "4,000-point spectra, cold page cache, opening included", wall=True)
+def cold(folder):
+    paths = files(folder, spectra, 1, 2000)  # a file that no other row keeps mapped
+
+    def before():
+        gc.collect()  # pages stay while something maps them
+        evict(*paths)
+
+    peers = {
+        name: lambda reader=reader: shuffled(across(reader, paths, 2000))()
+        for name, reader in row_readers(SPECTRUM).items()
+    }
+    return Race(lambda: shuffled(sl.FitsTableDataset(paths, SPECTRUM))(), peers, before=before)
