@@ -1,5 +1,6 @@
 """Catalogues, wherever they come from, as named columns; and those columns as outputs."""
 
+import contextlib
 import gzip
 import io
 import os
@@ -7,7 +8,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,18 @@ from ..core.batch import Batch
 from ..core.errors import DataError, SciloadError, UsageError
 from ..core.files import FileList, is_url
 from ..core.labels import class_indices
+from ..core.source import Source
 from ..core.syscalls import Ints
-from .delimited import parse_cells, read_cells
+from .delimited import Cells, read_cells
 
 Masked = np.ma.MaskedArray[Any, Any]
 ColumnsLike = str | Sequence[str] | Mapping[str, str]
 ClassesLike = Sequence[str] | Mapping[str, Sequence[str]]
 
-_ASTROPY_FORMATS = {  # by how a file starts
+_Table = tuple[list[Any], Callable[[int], Any], int]  # names, a column by its number, and rows
+
+_FORMATS = {  # by how a file starts
+    rb"PAR1": "parquet",
     rb"SIMPLE  =": "fits",
     rb"(\xef\xbb\xbf)?\s*# %ECSV": "ascii.ecsv",
     rb"# +1 +[A-Z_]+ ": "ascii.sextractor",
@@ -42,56 +47,32 @@ class Catalog:
     """
 
     def __init__(self, catalog: Any, storage_options: Mapping[str, Any] | None = None) -> None:
-        self.where, self._is_text = "The catalogue", False
+        self.where = "The catalogue"
         if isinstance(catalog, str | os.PathLike):
-            path = normal_path(catalog)
-            with FileList([path], storage_options=storage_options).open(0) as source:
-                self.where, content = source.name, source.read(0, source.size).tobytes()
-            try:
-                columns = self._parse(content)
-            except SciloadError:
-                raise
-            except Exception as error:  # each library has errors of its own
-                raise DataError(
-                    f"{self.where}: cannot read the catalogue: {error}. Give a whole FITS, ECSV "
-                    "or Parquet table, or CSV saved as UTF-8."
-                ) from error
+            with FileList([normal_path(catalog)], storage_options=storage_options).open(0) as file:
+                self.where = file.name
+                with self._explaining():
+                    names, self._load, self._length = _read(file)
         else:
-            columns = _columns_of(catalog)
-        self.names = [str(name).strip() for name, _ in columns]
-        self._columns = [column for _, column in columns]
-        lengths = {len(column) for column in self._columns}
-        if len(lengths) != 1 or 0 in lengths:
+            names, self._load, self._length = _in_memory(catalog)
+        self.names = [str(name).strip() for name in names]
+        if not self._length:
+            raise DataError(f"{self.where} is empty. Give a catalogue with some rows.")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except SciloadError:
+            raise
+        except Exception as error:  # each library has errors of its own
             raise DataError(
-                f"{self.where}: its columns have {sorted(lengths) or 0} rows. Give a catalogue "
-                "with some rows, the same number in each column."
-            )
-
-    def _parse(self, content: bytes) -> list[tuple[Any, Any]]:
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        if content.startswith(b"PAR1"):
-            import pyarrow.parquet
-
-            table = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read(use_threads=False)
-            if b"table_meta_yaml" not in (table.schema.metadata or {}):
-                return _columns_of(table)
-            form: str | None = "parquet"  # astropy wrote it, with units and masks of its own
-        else:
-            form = next((f for at, f in _ASTROPY_FORMATS.items() if re.match(at, content)), None)
-        if form is None:
-            self._is_text = True
-            return read_cells(content, self.where)
-        from astropy.table import Table
-        from astropy.units import UnitsWarning
-
-        with warnings.catch_warnings(action="ignore", category=UnitsWarning):
-            if form.startswith("ascii"):
-                return _columns_of(Table.read(content.decode("utf-8-sig").split("\n"), format=form))
-            return _columns_of(Table.read(io.BytesIO(content), format=form))
+                f"{self.where}: cannot read the catalogue: {error}. Give a whole FITS, ECSV or "
+                "Parquet table, or CSV saved as UTF-8."
+            ) from error
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return self._length
 
     def raw(self, name: str) -> Any:
         """A column as it was given. Its name may be in any letter case, if that is unambiguous."""
@@ -103,13 +84,14 @@ class Catalog:
                 f"{self.where} has {len(found) or 'no'} columns named {name!r}. Name exactly one "
                 f"of {', '.join(map(repr, self.names[:100]))}."
             )
-        return self._columns[found[0]]
+        with self._explaining():
+            return self._load(found[0])
 
     def column(self, name: str) -> Masked:
         """A column as native numbers or stripped ``str``, masked where it has no value."""
         where, column = f"{self.where}, column {name!r}", self.raw(name)
-        if self._is_text:
-            return parse_cells(column, where)
+        if isinstance(column, Cells):
+            return column.values(where)
         values, missing = _values_of(column)
         if values.dtype.kind in "OT":
             values = _from_objects(values, missing, where)
@@ -125,8 +107,8 @@ class Catalog:
 
     def text(self, name: str) -> list[str]:
         """A column of names or ids as it was written: "007" is not 7. Missing ones are empty."""
-        if self._is_text:
-            return np.strings.strip(self.raw(name)).tolist()
+        if isinstance(cells := self.raw(name), Cells):
+            return cells.text()
         column = self.column(name)
         return np.where(column.mask, "", column.data.astype(str)).tolist()
 
@@ -136,22 +118,56 @@ def normal_path(path: Any) -> str:
     return str(path) if is_url(str(path)) else os.path.abspath(os.path.expanduser(path))
 
 
-def _columns_of(table: Any) -> list[tuple[Any, Any]]:
+def _read(source: Source) -> _Table:
+    """A file's table. Libraries get a local path if they can, so that they read what is used."""
+    file: Any = source.file()
+    if zipped := file.peek().startswith(b"\x1f\x8b"):
+        file = gzip.GzipFile(fileobj=file)
+    start, _ = file.read(1 << 20), file.seek(0)
+    form = next((form for magic, form in _FORMATS.items() if re.match(magic, start)), None)
+    if form is None:
+        names, cells, rows = read_cells(file.read(), source.name)
+        return names, cells.__getitem__, rows
+    if form.startswith("ascii"):
+        file = file.read().decode("utf-8-sig").split("\n")
+    else:
+        file = io.BytesIO(file.read()) if zipped or is_url(source.name) else source.name
+    if form == "parquet":
+        import pyarrow.parquet
+
+        stored = pyarrow.parquet.ParquetFile(file)
+        names, rows = stored.schema_arrow.names, stored.metadata.num_rows
+        if b"table_meta_yaml" not in (stored.metadata.metadata or {}):  # astropy's units and masks
+            return names, lambda k: stored.read([names[k]], use_threads=False)[names[k]], rows
+    from astropy.table import Table
+    from astropy.units import UnitsWarning
+
+    with warnings.catch_warnings(action="ignore", category=UnitsWarning):
+        mapped = {"memmap": True} if form == "fits" else {}
+        return _in_memory(Table.read(file, format=form, **mapped))
+
+
+def _in_memory(table: Any) -> _Table:
     if hasattr(table, "transform_to"):  # a SkyCoord
-        return [("position", table.reshape(-1))]
-    if hasattr(table, "column_names"):  # pyarrow
-        return list(zip(table.column_names, table.columns))
+        table = {"position": table.reshape(-1)}
     if hasattr(table, "reset_index"):  # pandas, where a named index is a column too
         named = [name for name in table.index.names if name and name not in table.columns]
-        return list((table.reset_index(named) if named else table).items())
-    if isinstance(table, Mapping) or hasattr(table, "colnames"):
-        return list(table.items())
-    if isinstance(table, np.ndarray) and table.dtype.names:
-        return [(name, table[name]) for name in table.dtype.names]
-    raise UsageError(
-        f"catalog is a {type(table).__name__}. Give an astropy Table, a DataFrame, a mapping of "
-        "columns, or the path of a FITS, ECSV, CSV or Parquet file."
-    )
+        table = table.reset_index(named) if named else table
+    if hasattr(table, "column_names"):  # pyarrow
+        items = list(zip(table.column_names, table.columns))
+    elif isinstance(table, np.ndarray) and table.dtype.names:
+        items = [(name, table[name]) for name in table.dtype.names]
+    elif hasattr(table, "items"):
+        items = list(table.items())
+    else:
+        raise UsageError(
+            f"catalog is a {type(table).__name__}. Give an astropy Table, a DataFrame, a mapping "
+            "of columns, or the path of a FITS, ECSV, CSV or Parquet file."
+        )
+    lengths = {len(column) if np.iterable(column) else 0 for _, column in items}
+    if len(lengths) > 1:
+        raise DataError(f"catalog has columns of {sorted(lengths)} rows. Give each as many.")
+    return [name for name, _ in items], lambda k: items[k][1], max(lengths, default=0)
 
 
 def _values_of(column: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:

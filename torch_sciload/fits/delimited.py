@@ -15,26 +15,61 @@ from numpy.typing import NDArray
 from ..core.errors import DataError
 
 _SEPARATORS = ",;\t| "
-_MISSING = ["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "---", "\\n"]
-_TRUTHS = {"true": True, "false": False}
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "---", "\\n"}
 _NUMBER = re.compile(r"[-+−]?[\d.,' \xa0\u202f]*\d[.,]?([eEdD][-+]?\d+)?")  # noqa: RUF001
+_DECIMAL_COMMA = re.compile(r",(?!\d{3}$)|^-?(0|\d{4,}),")  # one that cannot be marking thousands
 _WHOLE = re.compile(r"([-+]?\d{1,300})(\.0*)?")
 _RULE = re.compile(r"[-=+|: \t]*--[-=+|: \t]*")
 _SNIFFED_LINES = 200
-_ROWS_AT_ONCE = 20_000
+_ROWS_AT_ONCE = 256  # their cells fit in the CPU's cache
+
+Rows = list[tuple[int, list[str]]]  # each with its line number
 
 
-def read_cells(text: bytes, where: str) -> list[tuple[str, NDArray[Any]]]:
-    """Each column's name and cells, less comments, empty rows and lines above the header."""
+class Cells:
+    """A column of a text file. It is kept as runs of cells joined by NUL, which take least room."""
+
+    def __init__(self) -> None:
+        self.runs: list[str] = []
+
+    def text(self) -> list[str]:
+        """Each cell, as it was written."""
+        return list(map(str.strip, "\0".join(self.runs).split("\0")))
+
+    def values(self, where: str) -> np.ma.MaskedArray[Any, Any]:
+        """The cells as int64, uint64, float64, bool or text, with the empty ones masked."""
+        cells = self.text()
+        missing = np.array([len(cell) <= 4 and cell.lower() in _MISSING for cell in cells])
+        present = list(itertools.compress(cells, (~missing).tolist()))
+        if (found := _numbers(present, where)) is None:
+            found = _other_values(present, cells, where)
+        if found is None:
+            text = np.array(cells)
+            return np.ma.array(text, mask=text == "")  # "None" and "NA" may name classes
+        values = np.zeros(len(cells), found.dtype)
+        values[~missing] = found
+        return np.ma.array(values, mask=missing)
+
+
+def read_cells(text: bytes, where: str) -> tuple[list[str], list[Cells], int]:
+    """The names, cells and number of rows, less comments, empty rows and lines above the header."""
+    if b"\0" in text:
+        raise ValueError("it holds NUL bytes, as UTF-16 and binary files do")
+    separator, width, sniffed = _find_separator(text, where)
+    start, names = _find_header(sniffed, separator, width, where)
+    below = text[: 1 << 20].decode(errors="replace").splitlines()[start : start + 2]
+    if len(below) == 2 and _RULE.fullmatch(below[1]) and not re.search(r"\d\.\d", below[0]):
+        start += 1  # units, ruled off from the rows, as VizieR writes them
+    columns, count = [Cells() for _ in names], 0
+    rows = _data_rows(text, separator, start, names, where)
     try:
-        separator, start, names = _find_header(text, where)
-        chunks = [np.empty((0, len(names)), "T")]
-        rows = _data_rows(text, separator, start, names, where)
         while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            chunks.append(np.array(chunk, "T"))
+            count += len(chunk)
+            for column, cells in zip(columns, zip(*chunk)):
+                column.runs.append("\0".join(cells))
     except csv.Error as error:
         raise DataError(f"{where}: cannot split the text: {error}. Check its quotes.") from None
-    return list(zip(names, np.concatenate(chunks).T))
+    return names, columns, count
 
 
 def _rows(text: bytes, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -49,23 +84,24 @@ def _rows(text: bytes, separator: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, row
 
 
-def _find_header(text: bytes, where: str) -> tuple[str, int, list[str]]:
-    """The separator, the line that the header ends on, and the names in it."""
-    best: tuple[tuple[bool, float], str, int, list[tuple[int, list[str]]]] | None = None
+def _find_separator(text: bytes, where: str) -> tuple[str, int, Rows]:
+    """The separator that splits the first rows most evenly, their usual width, and those rows."""
+    scored = []
     for separator in _SEPARATORS:
-        rows: list[tuple[int, list[str]]] = []
+        rows: Rows = []
         with contextlib.suppress(csv.Error):  # with the wrong separator, a quote may never close
             rows += itertools.islice(_rows(text, separator), 5 * _SNIFFED_LINES)
-        data = [row for _, row in rows if not row[0].startswith("#")][:_SNIFFED_LINES]
-        if not data:
-            continue
-        width, count = Counter(map(len, reversed(data))).most_common(1)[0]
-        score = width > 1, count / len(data) if separator != " " else 0
-        if best is None or score > best[0]:
-            best = score, separator, width, rows
-    if best is None:
+        if data := [row for _, row in rows if not row[0].startswith("#")][:_SNIFFED_LINES]:
+            width, count = Counter(map(len, reversed(data))).most_common(1)[0]
+            evenness = 0 if separator == " " else count / len(data)  # spaces are the last resort
+            scored.append(((width > 1, evenness), (separator, width, rows)))
+    if not scored:
         raise DataError(f"{where}: the catalogue is empty. It needs a header and rows.")
-    _, separator, width, rows = best
+    return max(scored, key=lambda item: item[0])[1]
+
+
+def _find_header(rows: Rows, separator: str, width: int, where: str) -> tuple[int, list[str]]:
+    """The line that the header ends on, and the names in it."""
     start, names, is_comment = 0, list[str](), True
     for line, row in rows:
         if comment := row[0].startswith("#"):
@@ -83,10 +119,7 @@ def _find_header(text: bytes, where: str) -> tuple[str, int, list[str]]:
                 break
     if not names:
         raise DataError(f"{where}: no line names the columns. Add a header above the rows.")
-    below = [line.decode() for line in text[: 1 << 22].splitlines()[start : start + 2]]
-    if len(below) == 2 and _RULE.fullmatch(below[1]) and not re.search(r"\d\.\d", below[0]):
-        start += 1  # units, ruled off from the rows, as VizieR writes them
-    return separator, start, names
+    return start, names
 
 
 def _data_rows(
@@ -94,10 +127,12 @@ def _data_rows(
 ) -> Iterator[list[str]]:
     width = len(names)
     for line, row in _rows(text, separator):
-        if line <= start or row == names or (row[0].startswith("#") and len(row) != width):
+        if line <= start or row == names:
             continue
-        if row[0].startswith("#") and (row[0][1:2] in " #" or _NUMBER.fullmatch(row[0][1:])):
-            continue  # a row that was commented out
+        if row[0].startswith("#") and (
+            len(row) != width or row[0][1:2] in " #" or _NUMBER.fullmatch(row[0][1:])
+        ):
+            continue  # a comment, or a row that was commented out
         if len(row) != width:
             if "".join(row[width:]).strip() or any(names[len(row) :]):
                 raise DataError(
@@ -109,47 +144,41 @@ def _data_rows(
         yield row
 
 
-def parse_cells(cells: NDArray[Any], where: str) -> np.ma.MaskedArray[Any, Any]:
-    """A column as int64, uint64, float64, bool or text, with its empty cells masked."""
-    cells = np.strings.strip(cells)
-    missing = np.strings.str_len(cells) <= 4
-    missing[missing] = np.isin(np.strings.lower(cells[missing]).astype("U4"), _MISSING)
-    filled = np.strings.replace(cells, "\N{MINUS SIGN}", "-")
-    filled[missing] = "0"
-    if (numbers := _numbers(filled, where)) is not None:
-        return np.ma.array(numbers, mask=missing)
-    distinct = set(cells[~missing].tolist())
-    if {cell.lower() for cell in distinct} <= _TRUTHS.keys():
-        return np.ma.array(np.strings.lower(cells) == "true", mask=missing)
-    numeric = {cell for cell in distinct if _NUMBER.fullmatch(cell) and " " not in cell}
-    if numeric == distinct and any(re.search(r",(?!\d{3}$)|^-?(0|\d{4,}),", c) for c in numeric):
-        points = np.strings.replace(filled, ",", ".")  # these commas cannot be marking thousands
-        if not any("." in c for c in numeric) and (numbers := _numbers(points, where)) is not None:
-            return np.ma.array(numbers, mask=missing)
-    if 2 * len(numeric) > len(distinct):
-        odd = [cell for cell in distinct if _numbers(np.array([cell], "T"), where) is None]
-        row = np.flatnonzero(cells == min(odd))[0] if odd else 0
-        raise DataError(
-            f"{where}: most values are numbers, but row {row} has {cells[row]!r}. Write numbers "
-            "with a decimal point and no thousands mark, and leave missing ones empty. For "
-            "text, save the catalogue as ECSV, FITS or Parquet, which state each column's type."
-        )
-    return np.ma.array(cells.tolist(), mask=cells == "")  # "None" and "NA" may name classes
-
-
-def _numbers(cells: NDArray[Any], where: str) -> NDArray[Any] | None:
-    if (np.strings.find(cells, "_") >= 0).any():  # Python would read the patch 9813_45 as 981345
+def _numbers(cells: list[str], where: str) -> NDArray[Any] | None:
+    text = "".join(cells)
+    if "_" in text:  # Python would read the patch 9813_45 as 981345
         return None
-    for dtype in np.int64, np.uint64, np.float64:
+    if "\N{MINUS SIGN}" in text:
+        cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in cells]
+    for parse, dtype in (int, np.int64), (int, np.uint64), (float, np.float64):
         try:
-            values = cells.astype(dtype)
+            values = np.fromiter(map(parse, cells), dtype, len(cells))
         except (ValueError, OverflowError):
             continue
-        for cell in cells[np.abs(values) >= 2**53].tolist() if dtype is np.float64 else []:
-            if (whole := _WHOLE.fullmatch(cell)) and int(whole[1]) != float(cell):
+        for row in np.flatnonzero(np.abs(values) >= 2**53) if parse is float else []:
+            if (whole := _WHOLE.fullmatch(cells[row])) and int(whole[1]) != float(cells[row]):
                 raise DataError(
-                    f"{where}: a float would round {cell}, and not every value is written as a "
-                    "64-bit integer. Write ids as whole numbers, with no point or exponent."
+                    f"{where}: a float would round {cells[row]}, and not every value is written "
+                    "as a 64-bit integer. Write ids as whole numbers, with no point or exponent."
                 )
         return values
     return None
+
+
+def _other_values(present: list[str], cells: list[str], where: str) -> NDArray[Any] | None:
+    """Truths, or numbers with decimal commas. None if the cells are text."""
+    distinct = set(present)
+    if {cell.lower() for cell in distinct} <= {"true", "false"}:
+        return np.array([cell.lower() == "true" for cell in present])
+    numeric = {cell for cell in distinct if _NUMBER.fullmatch(cell) and " " not in cell}
+    if 2 * len(numeric) <= len(distinct):
+        return None
+    if any(map(_DECIMAL_COMMA.search, numeric)) and "." not in "".join(distinct):
+        if (numbers := _numbers([cell.replace(",", ".") for cell in present], where)) is not None:
+            return numbers
+    odd = next(cell for cell in present if _numbers([cell], where) is None)
+    raise DataError(
+        f"{where}: most values are numbers, but row {cells.index(odd)} has {odd!r}. Write numbers "
+        "with a decimal point and no thousands mark, and leave missing ones empty. For text, "
+        "save the catalogue as ECSV, FITS or Parquet, which state each column's type."
+    )
