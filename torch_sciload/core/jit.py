@@ -1,7 +1,9 @@
 """Compiled kernels: the decorator, and the machine operations that numba has no words for."""
 
 import contextlib
+import ctypes
 import functools
+import gc
 import os
 import zlib
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.compiler import Compiler
@@ -19,6 +21,9 @@ from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_WANTED = -1
+
 
 @functools.cache
 def _fingerprint(folder: Path) -> str:
@@ -26,68 +31,121 @@ def _fingerprint(folder: Path) -> str:
     return f"{zlib.crc32(b''.join(text for text in texts if b'jit' in text)):08x}"
 
 
-def _compiled(compile: Callable[..., Any], function: Any, **options: Any) -> Any:
+class _Entry(Compiler):
+    """Compiles what Python calls, with all its callees, to machine code."""
+
+    def compile_extra(self, function: Any) -> Any:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(*thresholds[:2], 1 << 30)  # a full collection walks all of torch
+        try:
+            return super().compile_extra(function)
+        finally:
+            gc.set_threshold(*thresholds)
+
+
+class _Callee(Compiler):
+    """Stops at LLVM code. numba would optimize it and make machine code, again for each caller."""
+
+    def define_pipelines(self) -> Any:
+        library = self.state.targetctx.codegen().create_library(self.state.func_id.func_qualname)
+
+        def set_aside() -> None:
+            module = library._shared_module = library._final_module
+            for function in module.functions:
+                if not function.is_declaration and function.linkage == binding.Linkage.external:
+                    function.linkage = "linkonce_odr"  # several callees may bring the same one
+            needed = (str(value) for value in module.global_variables if "NumbaEnv" in value.name)
+            library._final_module = binding.parse_assembly("\n".join(needed))
+
+        library._optimize_functions = lambda module: None
+        library._optimize_final_module = set_aside
+        self.state.library = library
+        return super().define_pipelines()
+
+
+def _entry(compile: Callable[..., Any], function: Any, **options: Any) -> Any:
     # numba checks a cached kernel against its own file only, yet compiles its callees into it.
     # The cache is named after the function, so the name covers every file that it can call into.
     folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
     checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
     function.__qualname__ += "_" + "".join(map(_fingerprint, folders)) + checked
-    options.update(error_model="numpy", _nrt=False)
+    options.update(_OPTIONS, pipeline_class=_Entry)
     try:
         return compile(cache=True, **options)(function)
     except (RuntimeError, OSError):  # numba found no folder that it may write to, or no room
         return compile(**options)(function)
 
 
-def kernel(function: F, **options: Any) -> F:
+def kernel(function: F) -> F:
     """Compile ``function`` on first use, cached on disk. It runs free of the GIL.
 
     A kernel cannot allocate arrays: its caller passes them, or it uses `array_at`.
     """
-    compiled = _compiled(numba.njit, function, nogil=True, no_cfunc_wrapper=True, **options)
+    entry = _entry(numba.njit, function, nogil=True, no_cfunc_wrapper=True)
     # A full disk must not stop a read.
-    compiled._cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
-    # Left alone, numba compiles a callee again for each constant that a caller passes to it.
-    typed = compiled.get_call_template
-    compiled.get_call_template = lambda args, kws: typed(tuple(map(types.unliteral, args)), kws)
-    return cast(F, compiled)
+    entry._cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": _Callee}
+    callee = functools.cache(lambda: numba.njit(**_OPTIONS, **options)(function))
+    # Other kernels get the callee, and the same one whatever constants they pass to it.
+    entry.get_overload = lambda signature: callee().get_overload(signature)
+    entry.get_call_template = lambda args, kws: callee().get_call_template(
+        tuple(map(types.unliteral, args)), kws
+    )
+    return cast(F, entry)
 
 
-class _LinkOnly(Compiler):
-    """numba would optimize every callee again in each caller, which is a third of compiling."""
+subkernel = kernel
 
-    def define_pipelines(self) -> Any:
-        library = self.state.targetctx.codegen().create_library(self.state.func_id.func_qualname)
-        library._optimize_final_module = lambda: None
-        library.enable_object_caching()
-        self.state.library = library
-        return super().define_pipelines()
+_slots: dict[Callable[[], None], ctypes.c_int64] = {}  # 0, then _WANTED, then a kernel's address
 
 
-def glue(function: F) -> F:
-    """A `kernel` with no hot loop of its own. It compiles sooner, as it inlines no callee."""
-    return kernel(function, pipeline_class=_LinkOnly)
+def on_demand(function: Callable[..., int]) -> Any:
+    """A kernel that is no part of its callers, so that only programs that need it wait for it.
 
-
-def subkernel(function: F) -> F:
-    """A `kernel` that Python must not call, only other kernels. It compiles sooner."""
-    return kernel(function, no_cpython_wrapper=True)
-
-
-def on_demand(function: Callable[..., int]) -> Callable[[], int]:
-    """A kernel of integers that others `call` by its address, which the result compiles and gives.
-
-    It is no part of its callers, so a program that never needs it never waits for it.
+    Other kernels call it with one tuple of its int64 arguments. Until Python calls its
+    ``prepare()``, or `prepare_wanted`, it does nothing and returns 0, which must mean failure.
     """
-    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    cfunc = functools.partial(numba.cfunc, signature, pipeline_class=_LinkOnly)
-    build = functools.cache(lambda: _compiled(cfunc, function))
+    count, word = function.__code__.co_argcount, ir.IntType(64)
+    slot, symbol = ctypes.c_int64(), f"sciload_{function.__name__}"
+    binding.add_symbol(symbol, ctypes.addressof(slot))
+    cfunc = functools.partial(numba.cfunc, types.int64(*[types.int64] * count))
+    build = functools.cache(lambda: _entry(cfunc, function))
 
-    def address() -> int:
-        with global_compiler_lock:
-            return build().address
+    def prepare() -> None:
+        if slot.value <= 0:
+            with global_compiler_lock:
+                slot.value = build().address
 
-    return address
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = builder.module.globals.get(symbol) or ir.GlobalVariable(
+            builder.module, word, symbol
+        )
+        address = builder.load_atomic(place, "acquire", 8)
+        result = cgutils.alloca_once_value(builder, word(0))
+        with builder.if_else(builder.icmp_signed(">", address, word(0))) as (ready, not_yet):
+            with ready:
+                callee = builder.inttoptr(
+                    address, ir.FunctionType(word, [word] * count).as_pointer()
+                )
+                builder.store(builder.call(callee, cgutils.unpack_tuple(builder, args[0])), result)
+            with not_yet:
+                builder.cmpxchg(place, word(0), word(_WANTED), "monotonic")
+        return builder.load(result)
+
+    def call(_: Any, arguments: Any) -> Any:
+        return types.int64(types.UniTuple(types.int64, count)), emit
+
+    operation = _operation(call)
+    operation.prepare, _slots[prepare] = prepare, slot
+    return operation
+
+
+def prepare_wanted() -> bool:
+    """Prepare each `on_demand` kernel that was called too soon. False if there is none."""
+    wanted = [prepare for prepare, slot in list(_slots.items()) if slot.value == _WANTED]
+    for prepare in wanted:
+        prepare()
+    return bool(wanted)
 
 
 def _before_fork() -> None:
@@ -144,18 +202,6 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
-
-
-@_operation
-def call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call an `on_demand` kernel with a tuple of int64."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(args[0].type, [args[0].type] * len(arguments))
-        function = builder.inttoptr(args[0], kind.as_pointer())
-        return builder.call(function, cgutils.unpack_tuple(builder, args[1]))
-
-    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @_operation

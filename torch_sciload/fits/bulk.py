@@ -8,16 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core import syscalls
-from ..core.jit import (
-    address_of,
-    array_at,
-    call,
-    char,
-    copy_bytes,
-    glue,
-    on_demand,
-    subkernel,
-)
+from ..core.jit import address_of, array_at, char, copy_bytes, kernel, on_demand
 from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
@@ -30,7 +21,7 @@ from .wrapping import gunzip, gzip_length
 
 MOST_AXES = 8
 IMAGE, FLOAT, INTEGER = range(3)  # what a request is for: pixels, or a keyword as either number
-DONE, MISFIT, CARD, TILED, UNREAD = range(5)
+DONE, MISFIT, CARD, UNREAD = range(4)
 
 # One output. It starts with a selector. A keyword with `in_primary` is looked up there too.
 _FIELDS = (
@@ -50,7 +41,7 @@ _RECORD_BYTES = HDU.itemsize + LAYOUT.itemsize + _TILES_AT_ONCE * TILE.itemsize
 _LAYOUT_AT, _TILES_AT = HDU.itemsize, HDU.itemsize + LAYOUT.itemsize
 
 
-@glue
+@kernel
 def read_files(
     names: Bytes,
     starts: Ints,
@@ -58,14 +49,12 @@ def read_files(
     plan: Requests,
     slots: Requests,
     first: int,
-    tiled: int,
 ) -> int:
     """Serve ``slots[n]`` from file ``indices[n]``. Returns how many files have a slot not `DONE`.
 
     A slot is copied from ``plan`` unless that is empty, its address moved on ``first + n`` strides.
     It ends as `DONE`; as `MISFIT`, with the dtype and shape that were found instead of those asked
-    for; as `CARD`, with a card that is not the kind of number asked for; as `TILED`, if it needs
-    `tile_reader` but ``tiled`` is 0 and not its address; or as `UNREAD`.
+    for; as `CARD`, with a card that is not the kind of number asked for; or as `UNREAD`.
     """
     work, unfinished = malloc(_RECORD_BYTES + _HEADER_BYTES + 8 + _SMALL_BYTES), 0
     small = work + _RECORD_BYTES + _HEADER_BYTES
@@ -84,7 +73,7 @@ def read_files(
                 handle, size = fd, stamp[0]
                 if 0 < size <= _SMALL_BYTES and syscalls.read_at(fd, small + 8, size, 0):
                     handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
-                good = _read_file(handle, size, requests, work, tiled)
+                good = _read_file(handle, size, requests, work)
                 good &= stamp == syscalls.stamp_of(fd)
                 syscalls.close(fd)
         worst = DONE
@@ -96,8 +85,8 @@ def read_files(
     return unfinished
 
 
-@glue
-def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int) -> bool:
+@kernel
+def _read_file(handle: int, size: int, requests: Requests, work: int) -> bool:
     hdu, image = array_at(work, 1, HDU)[0], array_at(work + _LAYOUT_AT, 1, LAYOUT)[0]
     buffer = array_at(work + _RECORD_BYTES, _HEADER_BYTES, np.uint8)
     index = offset = inflated = buffer[0] = 0
@@ -133,17 +122,15 @@ def _read_file(handle: int, size: int, requests: Requests, work: int, tiled: int
                     good = False
                 elif hdu.kind == scan.IMAGE:
                     good = not _fits(image, request) or _read_plain(handle, image, request.address)
-                elif tiled:
-                    at = address_of(requests) + r * _REQUEST_BYTES
-                    good = call(tiled, (handle, work, length, at)) != 0
                 else:
-                    request.state = TILED
+                    at = address_of(requests) + r * _REQUEST_BYTES
+                    good = tile_reader((handle, work, length, at)) != 0
         offset, index = scan.next_offset(hdu), index + 1
     free(inflated)
     return good
 
 
-@glue
+@kernel
 def _read_keyword(cards: Bytes, hdu: Record, request: Record) -> None:
     if request.word == values.word(WCS_KEYWORD):
         array_at(request.address, 1, np.int64)[0], request.state = wcs_checksum(cards), DONE
@@ -168,7 +155,7 @@ def _read_keyword(cards: Bytes, hdu: Record, request: Record) -> None:
         request.state, request.ndim = UNREAD if continued else CARD, place - start
 
 
-@subkernel
+@kernel
 def _fits(image: Record, request: Record) -> bool:
     """Whether an image has the form asked for. Sets the request's form and state."""
     if image.ndim > MOST_AXES or image.count * (image.dtype & 15) > MOST_IMAGE_BYTES:
@@ -181,7 +168,7 @@ def _fits(image: Record, request: Record) -> bool:
     return fits
 
 
-@glue
+@kernel
 def _read_plain(handle: int, image: Record, address: int) -> bool:
     width, itemsize = abs(image.bitpix) // 8, image.dtype & 15
     for first in range(0, image.count, CACHE_BYTES // itemsize):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..core.jit import array_at, constant, glue, kernel, load_word, stack_space, subkernel
+from ..core.jit import array_at, constant, kernel, load_word, stack_space
 from ..core.syscalls import Bytes, external, libc
 
 CARD = 80
@@ -40,7 +40,7 @@ def digest_of(text: str) -> int:
 word, name = constant(word_of), constant(digest_of)
 
 
-@subkernel
+@kernel
 def _digest(cards: Bytes, start: int, stop: int) -> int:
     """A nonzero hash of some text, whatever its letter case and the spaces around its words."""
     total, gap = 0, 0
@@ -58,7 +58,7 @@ def word_at(cards: Bytes, at: int) -> Any:
     return np.int64(load_word(cards, at)) | _LOWER
 
 
-@subkernel
+@kernel
 def numbered(stem: int, number: int) -> int:
     """The word of a keyword such as NAXIS2, given that of NAXIS."""
     shift = 0
@@ -71,7 +71,7 @@ def numbered(stem: int, number: int) -> int:
     return stem | digits << shift
 
 
-@subkernel
+@kernel
 def straighten(cards: Bytes, at: int) -> None:
     """Move a card's keyword to column 1, and an early ``=`` to column 9."""
     equals = 8
@@ -110,7 +110,7 @@ def look_up(cards: Bytes, keyword: int, long_name: int) -> int:
     return -1
 
 
-@subkernel
+@kernel
 def _skip_spaces(cards: Bytes, at: int, end: int) -> int:
     while at + 8 <= end and np.int64(load_word(cards, at)) == _LOWER:  # eight spaces
         at += 8
@@ -119,7 +119,7 @@ def _skip_spaces(cards: Bytes, at: int, end: int) -> int:
     return at
 
 
-@subkernel
+@kernel
 def text_span(cards: Bytes, place: int) -> tuple[int, int]:
     """Where the string at a place starts, past any spaces, and stops. Empty if it is no string."""
     end = (place // CARD + 1) * CARD
@@ -131,7 +131,7 @@ def text_span(cards: Bytes, place: int) -> tuple[int, int]:
     return _skip_spaces(cards, start, stop), stop
 
 
-@glue
+@kernel
 def digest(cards: Bytes, place: int) -> int:
     """The hash of the string at a place, to compare with ``name("...")``."""
     start, stop = text_span(cards, place)
@@ -185,7 +185,7 @@ def number(cards: Bytes, place: int) -> tuple[int, int, float]:
     return kind, 0, sign * _strtod(space, 0)
 
 
-@glue
+@kernel
 def integer(cards: Bytes, keyword: int, default: int) -> int:
     """A keyword's whole-number value, ``default`` if it is absent, or `BAD`."""
     kind, whole, real = number(cards, find(cards, keyword, -1))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.jit import byteswap, leading_zeros, load_word, subkernel
+from ..core.jit import byteswap, kernel, leading_zeros, load_word
 from ..core.syscalls import Bytes
 
 PADDING = 16  # bytes that must be readable after a Rice stream
@@ -16,18 +16,18 @@ u64 = np.uint64
 i64: Callable[[Any], int] = np.int64  # type: ignore[assignment]  # a kernel's int
 
 
-@subkernel
+@kernel
 def _window(data: Bytes, bit: int) -> np.uint64:
     """The bits from a position on, highest first. At least 57 of the 64 are real."""
     return byteswap(load_word(data, bit >> 3)) << u64(bit & 7)
 
 
-@subkernel
+@kernel
 def _difference(code: int) -> int:
     return (code >> 1) ^ -(code & 1)
 
 
-@subkernel
+@kernel
 def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
     """Fill ``out``, whose low ``bytepix`` bytes count. Returns the bytes used, or -1."""
     limit, width = 8 * (len(data) - PADDING), 8 * bytepix
@@ -74,12 +74,12 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
     return (bit + 7) >> 3 if bit <= limit else -1
 
 
-@subkernel
+@kernel
 def _short(data: Bytes, index: int) -> int:
     return i64(np.int8(data[2 * index])) << 8 | data[2 * index + 1]
 
 
-@subkernel
+@kernel
 def decode_plio(data: Bytes, out: Words) -> bool:
     """Fill ``out`` from a list of big-endian instructions. False if they are damaged."""
     if len(data) < 6 or (_short(data, 2) <= 0 and len(data) < 10):

@@ -1,6 +1,6 @@
 """The columns of a binary table, as TFORM declares them."""
 
-from ..core.jit import char, kernel, subkernel
+from ..core.jit import char, kernel
 from ..core.syscalls import Bytes
 from .cards import find, numbered, text_span, word
 
@@ -8,7 +8,7 @@ _LETTERS = tuple(b"LXBIJKAEDCMPQ")
 _WIDTHS = 1, 1, 1, 2, 4, 8, 1, 4, 8, 8, 16, 8, 16
 
 
-@subkernel
+@kernel
 def _width_of(letter: int) -> int:
     for k in range(len(_LETTERS)):
         if _LETTERS[k] == letter:

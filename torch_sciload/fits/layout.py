@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jit import char, glue, subkernel
+from ..core.jit import char, kernel
 from ..core.syscalls import Bytes
 from . import cards as kinds
 from .cards import BAD, NO_TEXT, digest, find, integer, name, number, numbered, word
@@ -46,7 +46,7 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
     return np.dtype(f"{chr(code >> 4)}{code & 15}")
 
 
-@glue
+@kernel
 def describe_image(cards: Bytes, hdu: Record, image: Record) -> int:
     """Fill in the `LAYOUT` of an image `HDU`. Returns 0, or the word of a bad keyword."""
     tiled = hdu.kind == TILED
@@ -76,7 +76,7 @@ def describe_image(cards: Bytes, hdu: Record, image: Record) -> int:
     return 0
 
 
-@subkernel
+@kernel
 def _choose_dtype(image: Record) -> None:
     bitpix, zero = image.bitpix, image.bzero
     width, unit = abs(bitpix) // 8, image.bscale == 1
@@ -92,7 +92,7 @@ def _choose_dtype(image: Record) -> None:
         image.dtype = (char("u") if flipped != (bitpix == 8) else char("i")) << 4 | width
 
 
-@glue
+@kernel
 def _scaling_value(cards: Bytes, keyword: int, tiled: bool) -> tuple[int, int, float]:
     """Of repeated cards, astropy scales a plain image by the last, and a tiled one by the first."""
     place = later = find(cards, keyword, -1)
@@ -101,7 +101,7 @@ def _scaling_value(cards: Bytes, keyword: int, tiled: bool) -> tuple[int, int, f
     return number(cards, place)
 
 
-@glue
+@kernel
 def describe_tiles(cards: Bytes, image: Record) -> int:
     """Go on from `describe_image` for a compressed image. Returns as that does."""
     image.tiles = image.tile_count = 1
@@ -124,7 +124,7 @@ def describe_tiles(cards: Bytes, image: Record) -> int:
     return _describe_columns(cards, image) or _describe_coding(cards, image)
 
 
-@glue
+@kernel
 def _describe_columns(cards: Bytes, image: Record) -> int:
     for column in range(6):
         image.offsets[column] = -1
@@ -148,7 +148,7 @@ def _describe_columns(cards: Bytes, image: Record) -> int:
     return word("TTYPE1") if image.offsets[DATA] < 0 else 0
 
 
-@glue
+@kernel
 def _describe_coding(cards: Bytes, image: Record) -> int:
     algorithms = (
         name("RICE_ONE"), name("RICE_1"), name("GZIP_1"), name("GZIP_2"), name("PLIO_1"),

@@ -11,6 +11,7 @@ from ..core.batch import Batch
 from ..core.boxes import Boxes
 from ..core.errors import DataError
 from ..core.files import FileList
+from ..core.jit import prepare_wanted
 from ..core.source import address
 from ..core.syscalls import Ints
 from . import bulk
@@ -25,8 +26,6 @@ _OPEN_COST = 1 << 16  # as many bytes could be copied in the time that it takes 
 _SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
 
 Form = tuple[tuple[int, ...], np.dtype[Any]]
-
-_tiled = 0  # the address of the tile reader, once this process has met a compressed image
 
 
 class FileReader:
@@ -54,7 +53,6 @@ class FileReader:
 
     def read(self, indices: Ints, batch: Batch) -> None:
         """Put the outputs of file ``indices[k]`` at position ``k``."""
-        global _tiled
         plan, forms, nbytes = self._bet
         if self._worth_dividing(batch.size, nbytes, batch):
             return batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
@@ -72,8 +70,7 @@ class FileReader:
         if not self._serve(indices, plan, slots, nbytes, batch.threads):
             for name, column in zip(self._keywords, numbers):
                 batch.adopt(name, column)
-        elif not _tiled and (slots["state"] == bulk.TILED).any():
-            _tiled = bulk.tile_reader()
+        elif prepare_wanted():
             self.read(indices, batch)
         else:
             self._finish(indices, slots, numbers, batch)
@@ -83,12 +80,12 @@ class FileReader:
     ) -> int:
         names, starts = self._files.names, self._files.starts
         if count == 1 or len(indices) == 1:
-            return bulk.read_files(names, starts, indices, plan, slots, 0, _tiled)
+            return bulk.read_files(names, starts, indices, plan, slots, 0)
         unfinished = []
 
         def read(part: slice) -> None:
             unfinished.append(
-                bulk.read_files(names, starts, indices[part], plan, slots[part], part.start, _tiled)
+                bulk.read_files(names, starts, indices[part], plan, slots[part], part.start)
             )
 
         cost = len(indices) * (nbytes + _OPEN_COST)
@@ -105,7 +102,7 @@ class FileReader:
     ) -> None:
         """Deal with the slots that are not done. What is left after that takes the general path."""
         states = slots["state"]
-        readable = (states < bulk.TILED).all(1)
+        readable = (states < bulk.UNREAD).all(1)
         if len(again := np.flatnonzero(readable & (states == bulk.MISFIT).any(1))):
             slots[again] = self._retry(indices, slots[again], again, readable.sum(), batch)
         done = ((states == bulk.DONE) | (states == bulk.CARD)).all(1)

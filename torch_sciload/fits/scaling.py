@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..core.jit import array_at, kernel, stack_space, subkernel
+from ..core.jit import array_at, kernel, stack_space
 from ..core.syscalls import Ints
 from .scan import Record
 
 _STEP = 512
 
 
-@subkernel
+@kernel
 def scale_in_place(image: Record, address: int, count: int) -> None:
     """Apply BSCALE, BZERO and BLANK to native stored values, which have room to widen."""
     values = array_at(stack_space(4096), _STEP, np.float64)
@@ -59,7 +59,7 @@ def scale_runs(image: Record, addresses: Ints, sizes: Ints) -> None:
         scale_in_place(image, addresses[k], sizes[k] // (abs(image.bitpix) // 8))
 
 
-@subkernel
+@kernel
 def resize_integers(source: int, width: int, target: int, wanted: int, n: int, flip: int) -> None:
     """Copy integers to or from int32, and xor with ``flip``. Those of one byte are unsigned."""
     words = array_at(source if width == 4 else target, n, np.int32)
@@ -94,7 +94,7 @@ _RANDOM = _dither_table()
 _EXACT_ZERO = -2147483646
 
 
-@subkernel
+@kernel
 def dequantize(image: Record, tile: Record, source: int, target: int, count: int) -> None:
     """Make a tile's int32 values into the floats that they stand for."""
     scale, zero, dithered = tile.scale, tile.zero, image.dither != 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jit import address_of, char, glue, kernel, subkernel
+from ..core.jit import address_of, char, kernel
 from ..core.syscalls import Bytes, read_at
 from .cards import BAD, CARD, LOGICAL, digest, find, integer, name, number, numbered, straighten
 
@@ -61,19 +61,19 @@ def header_at(reach: Callable[[int], tuple[int, int]], offset: int) -> tuple[int
     return length, buffer
 
 
-@subkernel
+@kernel
 def is_bitpix(value: int) -> bool:
     """Whether the standard allows this BITPIX."""
     return abs(value) == 32 or abs(value) == 64 or value == 8 or value == 16
 
 
-@glue
+@kernel
 def _is_true(cards: Bytes, keyword: int) -> bool:
     kind, value, _ = number(cards, find(cards, keyword, -1))
     return kind == LOGICAL and value == 1
 
 
-@glue
+@kernel
 def describe(cards: Bytes, offset: int, index: int, hdu: Record) -> int:
     """Fill in an `HDU` from the header at ``offset``. Returns 0, or the word of a bad keyword."""
     bitpix, naxis = integer(cards, word("BITPIX"), 0), integer(cards, word("NAXIS"), 0)

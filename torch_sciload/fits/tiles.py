@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.inflate import inflate
-from ..core.jit import array_at, char, copy_bytes, glue, kernel, stack_space, subkernel
+from ..core.jit import array_at, char, copy_bytes, kernel, stack_space
 from ..core.shuffle import unshuffle
 from ..core.syscalls import CACHE_BYTES, free, malloc, read_at, swap_in_place
 from . import layout
@@ -26,7 +26,7 @@ Tiles = NDArray[np.void]
 _TABLE_BYTES = 16384
 
 
-@subkernel
+@kernel
 def _integer_at(address: int, width: int) -> int:
     data = array_at(address, width, np.uint8)
     value = np.int64(np.int8(data[0]))
@@ -35,7 +35,7 @@ def _integer_at(address: int, width: int) -> int:
     return int(value)
 
 
-@subkernel
+@kernel
 def _cell(image: Record, row: int, column: int, default: float) -> float:
     if image.offsets[column] < 0:
         return default
@@ -86,7 +86,7 @@ def locate_tiles(handle: int, image: Record, tiles: Tiles) -> int:
     return -1
 
 
-@glue
+@kernel
 def decode_tiles(handle: int, image: Record, tiles: Tiles, target: int, stride: int) -> int:
     """Put the physical values of each tile at ``target + k * stride``. Returns as above."""
     reach = CACHE_BYTES // 2
@@ -113,7 +113,7 @@ def decode_tiles(handle: int, image: Record, tiles: Tiles, target: int, stride: 
     return failed
 
 
-@glue
+@kernel
 def _decode(image: Record, tile: Record, source: int, work: int, target: int) -> int:
     """Decode one tile, with twice 8 bytes of ``work`` for each of its values. Returns any fault."""
     count, width, spare = tile.needed, abs(image.bitpix) // 8, work + 8 * image.tile_count
@@ -160,7 +160,7 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
     return finish(image, tile, work, target)
 
 
-@subkernel
+@kernel
 def _mark_nulls(address: int, count: int, width: int, blank: int) -> None:
     """astropy takes ZBLANK or BLANK as the null of floats that were not quantized, too."""
     if width == 4:
@@ -173,7 +173,7 @@ def _mark_nulls(address: int, count: int, width: int, blank: int) -> None:
             doubles[i] = np.nan if doubles[i] == blank else doubles[i]
 
 
-@glue
+@kernel
 def finish(image: Record, tile: Record, source: int, target: int) -> int:
     """Make a tile's int32 values into physical ones. Returns any fault."""
     count = tile.needed

@@ -13,7 +13,7 @@ import numpy as np
 from ..core import buffers
 from ..core.errors import DataError
 from ..core.inflate import inflate
-from ..core.jit import array_at, glue, stack_space
+from ..core.jit import array_at, kernel, stack_space
 from ..core.source import MemorySource, Source, address
 from ..core.syscalls import IN_MEMORY, Bytes, free, malloc, read_at
 from . import scan
@@ -23,7 +23,7 @@ _MOST_STRAY_BYTES = 16 << 20
 _TRUSTED_BYTES = 1 << 28
 
 
-@glue
+@kernel
 def gzip_length(handle: int, size: int) -> int:
     """The length that a gzip file's trailer claims, or 0 if it is too large to take on trust."""
     claim = stack_space(8)
@@ -33,7 +33,7 @@ def gzip_length(handle: int, size: int) -> int:
     return int(length) if length <= min(max(_TRUSTED_BYTES, 8 * size), 1032 * size) else 0
 
 
-@glue
+@kernel
 def gunzip(handle: int, size: int, target: int, length: int) -> bool:
     """Inflate a file that is exactly one gzip stream of ``length`` bytes. False if it is not."""
     counts, packed = array_at(stack_space(16), 2, np.int64), malloc(size)
