@@ -173,12 +173,13 @@ def _other_values(present: list[str], cells: list[str], where: str) -> NDArray[A
     numeric = {cell for cell in distinct if _NUMBER.fullmatch(cell) and " " not in cell}
     if 2 * len(numeric) <= len(distinct):
         return None
-    if any(map(_DECIMAL_COMMA.search, numeric)) and "." not in "".join(distinct):
-        if (numbers := _numbers([cell.replace(",", ".") for cell in present], where)) is not None:
-            return numbers
-    odd = next(cell for cell in present if _numbers([cell], where) is None)
+    commas = any(map(_DECIMAL_COMMA.search, numeric)) and "." not in "".join(distinct)
+    written = [cell.replace(",", ".") for cell in present] if commas else present
+    if (numbers := _numbers(written, where)) is not None:
+        return numbers
+    row = cells.index(next(a for a, b in zip(present, written) if _numbers([b], where) is None))
     raise DataError(
-        f"{where}: most values are numbers, but row {cells.index(odd)} has {odd!r}. Write numbers "
+        f"{where}: most values are numbers, but row {row} has {cells[row]!r}. Write numbers "
         "with a decimal point and no thousands mark, and leave missing ones empty. For text, "
         "save the catalogue as ECSV, FITS or Parquet, which state each column's type."
     )
