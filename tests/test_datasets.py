@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -125,9 +126,15 @@ def test_no_file_stays_mapped_after_its_dataset(tmp_path):
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
+def resident(path):
+    """The kB of a file's mappings that count as this process's memory."""
+    pattern = rf"{re.escape(str(path))}\n(?s:.*?)Rss: +(\d+)"
+    return sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text())))
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
 @pytest.mark.parametrize(("side", "expected"), [(8200, True), (30_000, False)])
-def test_a_large_mosaic_is_mapped_only_once_read_often_and_within_a_budget(
+def test_a_large_mosaic_stays_resident_only_once_read_often_and_within_a_budget(
     tmp_path, side, expected
 ):
     path = write(tmp_path / "mosaic.fits", 7, (1, 64))
@@ -137,8 +144,8 @@ def test_a_large_mosaic_is_mapped_only_once_read_often_and_within_a_budget(
     dataset = sl.FitsCutoutDataset(path, 1000, centers_yx=[[499.5, 499.5]], threads=1)
     for turn in range(side**2 // 1000**2 + 2):
         assert dataset[0]["image"][:2, 60:68].sum() == 4 * 7
-        assert turn > 0 or str(path) not in Path("/proc/self/maps").read_text()
-    assert (str(path) in Path("/proc/self/maps").read_text()) == expected
+        assert turn > 0 or resident(path) == 0
+    assert (resident(path) > 0) == expected
 
 
 def test_a_bare_dtype_converts_the_first_output_only(tmp_path):

@@ -21,7 +21,7 @@ def test_later_epochs_give_the_values_of_the_first(tmp_path, samples):
     dataset = sl.FitsTableDataset(tmp_path, samples=samples, threads=2)
     order = rng.permutation(len(dataset))
     first, *later = (everything(dataset, order) for _ in range(3))
-    assert dataset._resident._maps is not None
+    assert dataset.files.maps.mappings or samples == "files"
     for again in *later, everything(pickle.loads(pickle.dumps(dataset)), order):
         for got, want in zip(again, first, strict=True):
             for name, value in want.items():

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -36,7 +35,6 @@ class Batch:
         self._skip = skip
         self._blocks: dict[str, Any] = {}
         self._loose: dict[str, dict[int, Any]] = {}
-        self._lock = threading.Lock()
 
     def like(self, size: int) -> "Batch":
         """An empty batch that is read in the same way."""
@@ -49,11 +47,11 @@ class Batch:
     def block(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
         """The whole ``(size, *shape)`` output, or None if it has another shape or dtype."""
         if (block := self._blocks.get(name)) is None:
-            with self._lock:
-                if (block := self._blocks.get(name)) is None:
-                    if self.size * math.prod(shape) > _MOST_BLOCK_VALUES:
-                        return None  # likely one huge sample among small ones
-                    block = self._blocks[name] = buffers.empty((self.size, *shape), dtype)
+            if self.size * math.prod(shape) > _MOST_BLOCK_VALUES:
+                return None  # likely one huge sample among small ones
+            fresh = buffers.empty((self.size, *shape), dtype)
+            if (block := self._blocks.setdefault(name, fresh)) is fresh:  # or a thread was first
+                return fresh
         return block if block.shape[1:] == shape and block.dtype == dtype else None
 
     def slot(self, name: str, position: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -141,9 +139,10 @@ class Batch:
 
     def column(self, name: str) -> Column:
         """An output as it stands. What it holds for a failed sample means nothing."""
-        block, loose = self._blocks.get(name), self._loose.get(name, {})
+        block, loose = self._blocks.get(name), self._loose.get(name)
         if block is not None and not loose:
             return block
+        loose = loose or {}
         rows = (None if block is None else block[position, ...] for position in range(self.size))
         return [loose.get(position, row) for position, row in enumerate(rows)]
 

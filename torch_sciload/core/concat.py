@@ -133,6 +133,8 @@ def _form(column: Any) -> Any:
 
 def checked_indices(indices: Sequence[int], length: int) -> Ints:
     """Indices as an array, with negative ones counted from the end."""
+    if len(indices) == 1 and type(indices[0]) is int and 0 <= indices[0] < length:
+        return np.array(indices)
     chosen = np.array(indices)
     if chosen.ndim != 1 or (chosen.dtype.kind not in "iu" and len(chosen)):
         raise TypeError(f"A dataset's indices are integers, not {indices!r}.")

@@ -2,20 +2,19 @@
 
 import logging
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 import torch
 
-from . import mapped, tensors
+from . import tensors
 from .batch import Batch, take
 from .cache import SampleCache
 from .concat import BatchedDataset, checked_indices
 from .errors import DataError, EmptyBatchError, UsageError
 from .files import FileList
-from .samples import IN_SAMPLE_TRANSFORM, Samples, mark
+from .samples import IN_SAMPLE_TRANSFORM, Sample, Samples, mark
 from .shared import SharedMemory
 from .syscalls import Ints
 from .threads import default_threads
@@ -80,7 +79,6 @@ class SampleDataset(BatchedDataset):
         self._dtypes = output_dtypes(dtype, outputs)
         self._skipped = SharedMemory(length + 1) if on_error == "skip" else None
         self._cache = SampleCache(length, cache_bytes and int(cache_bytes)) if cache else None
-        weakref.finalize(self, mapped.forget).atexit = False
         if cache == "preload":
             self._preload()
 
@@ -111,7 +109,18 @@ class SampleDataset(BatchedDataset):
         index = operator.index(index)
         known = 0 <= index < self._length
         indices = np.array([index]) if known else checked_indices([index], self._length)
-        return self._transformed(self._load(indices, skip=False)[0][0])
+        batch = self._filled(indices, skip=False)
+        try:
+            sample = Sample()
+            for name in self.outputs:
+                value = batch.column(name)
+                value = value[0] if isinstance(value, list) else value[0, ...]
+                sample[name] = _to_torch(value, self._dtypes.get(name))
+        except OverflowError:
+            self._fail_overflows(indices, batch)
+            raise
+        sample.place = self.origin, indices.item()
+        return self._transformed(sample)
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         if type(self).__getitem__ is not SampleDataset.__getitem__:
@@ -146,13 +155,17 @@ class SampleDataset(BatchedDataset):
             self._note_skipped(np.minimum(indices, self._length), errors)
         return samples
 
-    def _load(self, indices: Ints, skip: bool) -> tuple[Samples, dict[int, DataError]]:
-        """The samples that could be read, and by position the errors of the rest."""
+    def _filled(self, indices: Ints, skip: bool) -> Batch:
         batch = Batch(len(indices), self._threads or default_threads(), skip, self.files.remote)
         if self._cache is not None:
             self._read_through_cache(self._cache, indices, batch)
         elif len(indices):
             self._read(indices, batch)
+        return batch
+
+    def _load(self, indices: Ints, skip: bool) -> tuple[Samples, dict[int, DataError]]:
+        """The samples that could be read, and by position the errors of the rest."""
+        batch = self._filled(indices, skip)
         try:
             columns = self._tensors(batch)
         except OverflowError:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from .errors import DataError, UsageError
+from .mapped import Maps
 from .source import LocalSource, Source
 
 PathLike = str | os.PathLike[str]
@@ -51,6 +52,17 @@ class FileList(Sequence[str]):
         self.names = np.frombuffer(bytearray(os.fsencode("\0".join([*paths, ""]))), np.uint8)
         self.starts = np.append(0, np.flatnonzero(self.names == 0) + 1)
         self.remote = bool((self.names[self.starts[:-1]] != ord("/")).any())
+        self._maps: Maps | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_maps": None}
+
+    @property
+    def maps(self) -> Maps:
+        """What this process has mapped of the files."""
+        if (maps := self._maps) is None or maps.lost:
+            maps = self._maps = Maps(len(self))
+        return maps
 
     def location(self, index: int) -> str:
         """The path or URL to open. Unlike ``self[index]``, it may hold credentials."""
@@ -60,7 +72,7 @@ class FileList(Sequence[str]):
         """Open a file, for a ``with`` block."""
         location = self.location(index)
         if location.startswith("/"):
-            return LocalSource(location)
+            return LocalSource(location, (self, index))
         from .remote import RemoteSource
 
         return RemoteSource(location, self.storage_options)

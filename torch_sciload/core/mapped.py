@@ -1,7 +1,11 @@
-"""Reading many short runs of a local file, where a system call for each would be most of the cost.
+"""Mapping local files, where a system call for each read would be most of its cost.
 
-The file is mapped. Touching a page that it has since lost raises SIGBUS, which would kill the
-process. So while we copy, and only then, a handler stands by to put zeros in the mapping's place.
+Pages that we touch count as our memory, though they are the system's file cache. So a file stays
+mapped in only if it is small and read in short runs, or once its own size has been read from it, by
+when it is in that cache in any case; and then only within a budget.
+
+Touching a page that a file has since lost raises SIGBUS, which would kill the process. So while we
+copy, and only then, a handler stands by to put zeros in the mapping's place.
 """
 
 import ctypes
@@ -10,22 +14,26 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from .jit import array_at, byteswap, copy_bytes, kernel, prefetch, subkernel
 from .shared import Mapping
-from .source import Source, Stamp
+from .source import Source
 from .syscalls import Ints, swap_in_place
 
-_LONGEST_RUN = 4096  # off a cold disk, a mapping reads a page at a time
-_FEWEST_RUNS = 8
-_MOST_FILES = 512
-# The pages that we touch count as our memory. So a larger file is mapped only once its own size has
-# been read from it, by when they are in the page cache in any case, and only within a budget.
+T = TypeVar("T")
+
+# A file's row in `Maps.table`: its mapping, that version's stamp, the bytes read from it so far
+# (negative if it cannot be mapped), and whether the pages touched may stay.
+ADDRESS, SIZE, MTIME, INODE, READ, KEPT = range(6)
+LONGEST_RUN = 4096  # off a cold disk, a mapping reads a page at a time
+FEWEST_RUNS = 8
+AHEAD = 4096  # bytes to prefetch
+_MOST_FILES = 4096
 _SMALL_FILE = 1 << 28
-MOST_MAPPED_BYTES = 2 << 30
-_AHEAD = 4096  # bytes to prefetch
+_MOST_KEPT_BYTES = 2 << 30
 _SIGBUS, _ZEROS = int(signal.SIGBUS), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED
 
 _libc = ctypes.PyDLL(None)  # its calls keep the GIL
@@ -33,52 +41,70 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 
 
-class Mapped:
-    """Files that are mapped together, and are all `lost` if one of them shrinks under a copy."""
+class Maps:
+    """What this process has mapped of a list of files. All is `lost` once one of them changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
+        self.table = np.zeros((count, KEPT + 1), np.int64)
         self.lost = False
-        self._mappings: list[tuple[Mapping, int]] = []
+        self.passing: set[int] = set()  # the files that are mapped but not kept
+        self.resting = 0  # batches for which only the mappings that are kept should be used
+        self.mappings: dict[int, tuple[Mapping, int]] = {}
+        self._kept_bytes = 0
 
-    def add(self, source: Source) -> int:
-        """Map a local file, and return its address. Not every file system can: OSError."""
-        mapping = Mapping(source.handle, source.size, writable=False)
-        self._mappings.append((mapping, source.size))
-        return mapping.address
+    def consider(self, file: int, source: Source, short_runs: bool) -> None:
+        """Map a local file, or let its pages stay, if what has been read of it warrants that."""
+        with _lock:
+            entry, size = self.table[file], source.size
+            keep = short_runs and size <= _SMALL_FILE
+            if entry[READ] >= size and not keep:
+                keep = self._kept_bytes + size <= _MOST_KEPT_BYTES
+                entry[READ], self._kept_bytes = 0, self._kept_bytes + size * keep
+            if (keep or short_runs) and not entry[ADDRESS] and entry[READ] >= 0:
+                try:
+                    if len(self.mappings) >= _MOST_FILES:
+                        raise OSError
+                    mapping = Mapping(source.handle, size, writable=False)
+                except OSError:  # not every file system can
+                    entry[READ] = -(1 << 62)
+                    return
+                self.mappings[file] = mapping, size
+                entry[SIZE:READ] = source.stamp
+                entry[ADDRESS] = mapping.address  # last, as kernels may be looking
+            entry[KEPT] |= keep
+            if entry[ADDRESS]:
+                (self.passing.discard if entry[KEPT] else self.passing.add)(file)
 
-    def guard(self, copy: Callable[..., object], *arguments: object) -> bool:
-        """Call ``copy``, which may touch the files. False if what it read there is not theirs."""
+    def guard(self, copy: Callable[..., T], *arguments: object) -> T:
+        """Call ``copy``, which may touch the files. If they are then `lost`, it read nonsense."""
         thread = threading.get_ident()
         try:
             with _lock:
                 if not _copying:
                     _libc.sigaction(_SIGBUS, _ours, _theirs)
                 _copying[thread] = self
-            copy(*arguments)
+            return copy(*arguments)
         finally:
             with _lock:
                 if _copying.pop(thread, 0) != 0 and not _copying:
                     _libc.sigaction(_SIGBUS, _theirs, None)
-        return not self.lost
 
     def _blank(self) -> bool:
         self.lost = True
-        places = ((mapping.address, size) for mapping, size in self._mappings)
+        places = ((mapping.address, size) for mapping, size in list(self.mappings.values()))
         return all(_libc.mmap(*place, mmap.PROT_READ, _ZEROS, -1, 0) != -1 for place in places)
 
 
-_files: dict[str, tuple[Mapped, int, Stamp]] = {}
-_unmapped: dict[str, int] = {}  # the bytes read so far of each large file
-_copying: dict[int, Mapped | None] = {}  # by thread; None once faulted
+_copying: dict[int, Maps | None] = {}  # by thread; None once faulted
 _lock = threading.Lock()
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_bus_error(_: int) -> None:
     """Runs on the thread that faulted, which then tries again. Ours hold no lock, nor the GIL."""
-    if (files := _copying.get(threading.get_ident())) is not None:
+    if (maps := _copying.get(threading.get_ident())) is not None:
         _copying[threading.get_ident()] = None
-        if files._blank():
+        if maps._blank():
             return
     _libc.sigaction(_SIGBUS, _theirs, None)  # the fault is not ours to mend
 
@@ -98,37 +124,21 @@ def _after_fork() -> None:
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
 
 
-def forget() -> None:
-    """Drop the mappings, which would keep deleted files on the disk."""
-    _files.clear()
-    _unmapped.clear()
-
-
-def _has_earned_a_mapping(source: Source, nbytes: int) -> bool:
-    _unmapped[source.name] = total = _unmapped.get(source.name, 0) + nbytes
-    if total < source.size:
-        return False
-    _unmapped[source.name] = 0
-    sizes = [stamp[0] for name, (_, _, stamp) in _files.copy().items() if name != source.name]
-    return source.size + sum(size for size in sizes if size > _SMALL_FILE) <= MOST_MAPPED_BYTES
-
-
 def read_runs(source: Source, runs: Ints, longest: int, width: int, flip: int) -> bool:
     """Like `Source.read_runs`, given its three arrays as rows. False if it must do the reading."""
-    if source.handle < 0 or longest > _LONGEST_RUN or runs.shape[1] < _FEWEST_RUNS:
+    if source.listed is None or longest > LONGEST_RUN or runs.shape[1] < FEWEST_RUNS:
         return False
-    if (found := _files.get(source.name)) is None or found[0].lost or found[2] != source.stamp:
-        if source.size > _SMALL_FILE and not _has_earned_a_mapping(source, runs.shape[1] * longest):
-            return False
-        try:
-            found = (file := Mapped()), file.add(source), source.stamp
-        except OSError:
-            return False
-        if len(_files) >= _MOST_FILES:
-            _files.clear()
-        _files[source.name] = found
-    ahead = min(_AHEAD // longest, 32)
-    return found[0].guard(_copy, found[1], runs[0], runs[1], runs[2], ahead, width, flip)
+    maps, file = source.listed[0].maps, source.listed[1]
+    if not maps.table[file, KEPT]:
+        maps.table[file, READ] += runs.shape[1] * longest
+        maps.consider(file, source, short_runs=source.size <= _SMALL_FILE)
+    base, *stamp, _, kept = maps.table[file].tolist()
+    if base and tuple(stamp) != source.stamp:
+        maps.lost = True
+    if not (base and kept) or maps.lost:
+        return False
+    maps.guard(_copy, base, runs[0], runs[1], runs[2], min(AHEAD // longest, 32), width, flip)
+    return not maps.lost
 
 
 @kernel
@@ -137,11 +147,16 @@ def _copy(
 ) -> None:
     for k in range(-ahead, len(offsets)):
         if k + ahead < len(offsets):
-            at = base + offsets[k + ahead]
-            for line in range(at & -64, at + sizes[k + ahead], 64):
-                prefetch(line)
+            prefetch_run(base + offsets[k + ahead], sizes[k + ahead])
         if k >= 0:
             copy_swapped(addresses[k], base + offsets[k], sizes[k], width, flip)
+
+
+@subkernel
+def prefetch_run(address: int, size: int) -> None:
+    """Start loading some bytes into the cache."""
+    for line in range(address & -64, address + size, 64):
+        prefetch(line)
 
 
 @subkernel

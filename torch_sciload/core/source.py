@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import stat
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from . import buffers, syscalls
 from .errors import DataError
 from .syscalls import Bytes, Ints
+
+if TYPE_CHECKING:
+    from .files import FileList
 
 Stamp = tuple[int, int, int]  # size, mtime_ns and inode: what tells that a file has changed
 
@@ -33,12 +36,14 @@ class Source:
     Attributes:
         name: The file, as errors show it.
         handle: What the kernels of `syscalls` read from. After one fails, raise `failure`.
+        listed: For a local file opened from a list, that list and its number there.
     """
 
     name: str
     handle: int
     stamp: Stamp
     size: int
+    listed: "tuple[FileList, int] | None" = None
 
     def read(self, offset: int, size: int) -> Bytes:
         """``size`` bytes from ``offset``."""
@@ -109,8 +114,8 @@ class Source:
 class LocalSource(Source):
     """A file on a mounted file system."""
 
-    def __init__(self, path: str) -> None:
-        self.name = path
+    def __init__(self, path: str, listed: "tuple[FileList, int] | None" = None) -> None:
+        self.name, self.listed = path, listed
         try:
             self.handle = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
@@ -122,7 +127,8 @@ class LocalSource(Source):
             self.close()
             raise DataError(f"{path}: this is not a regular file. List files only.")
         self.size = status.st_size
-        self.stamp = (status.st_size, status.st_mtime_ns, status.st_ino)
+        inode = (status.st_ino + 2**63) % 2**64 - 2**63  # signed, as kernels see it
+        self.stamp = (status.st_size, status.st_mtime_ns, inode)
 
     def changed(self) -> bool:
         status = os.fstat(self.handle)

@@ -13,10 +13,11 @@ from ..core.errors import DataError, UsageError
 from ..core.files import Files, find_files
 from ..core.jit import address_of, copy_bytes, kernel
 from ..core.labels import Labels, LabelsLike
-from ..core.source import LocalSource
+from ..core.source import Source
+from ..core.spans import FILE, FIRST, ROWS, START, STRIDE, owner_of
 from ..core.syscalls import Bytes, Ints
 from .cards import CARD, word_at, word_of
-from .cells import END, FILE, ROWS, START, Layout, Reading, Resident, Unread, stamp_of
+from .cells import END, Layout, Reading, Unread
 from .fields import BadCell, column_names, fields_of, table_size
 from .hdus import FITS, FitsFile, Hdu
 from .keywords import Header, keywords_of
@@ -25,7 +26,7 @@ from .selectors import Selector, checked
 Columns = str | Sequence[str] | Mapping[str, str] | None
 
 # A file's entry in the index is the span of its whole table, and then these.
-_STRIDE, _LAYOUT, _ACCESS = range(END + 1, END + 4)
+_LAYOUT, _ACCESS = END + 1, END + 2
 _UNSEEN, _BY_NAME, _THROUGH_SOURCE = range(3)
 _MOST_HEADERS = 256
 _STEMS = tuple(
@@ -92,7 +93,6 @@ class FitsTableDataset(SampleDataset):
         self._values: dict[int, list[Any]] = {}  # of the keywords, by file
         self._layouts: dict[int, Layout] = {}
         self._headers: dict[tuple[int, bytes], int] = {}
-        self._resident = Resident()
         self.skipped_files: dict[str, str] = {}
         self._firsts = np.arange(len(found) + 1)
         if not self._whole:
@@ -133,10 +133,10 @@ class FitsTableDataset(SampleDataset):
                 f"{hdu.where}: the table had {rows:,} rows when the dataset was made, and now has "
                 f"{count:,}. Make the dataset again."
             )
-        places = hdu.start, count, hdu.start + heap, hdu.start + hdu.length
-        access = _BY_NAME if isinstance(source, LocalSource) else _THROUGH_SOURCE
-        stamp = stamp_of(source)
-        entry = np.array([number, *stamp, *places, stride, self._layout_of(hdu, stride), access])
+        span = number, *source.stamp, hdu.start, 1, 0, count, stride, stride, 0, 0
+        access = _BY_NAME if source.listed else _THROUGH_SOURCE
+        ends = hdu.start + heap, hdu.start + hdu.length
+        entry = np.array([*span, *ends, self._layout_of(hdu, stride), access])
         if self._keywords:  # before the entry, whose stamp vouches for them
             self._values[number] = [
                 (it._replace(selector=hdu.index) if it.in_primary else it).read(file)
@@ -153,7 +153,7 @@ class FitsTableDataset(SampleDataset):
             fields = fields_of(hdu, self._columns)
             if (key := hash(repr((fields, stride)))) not in self._layouts:
                 named = dict(zip(self._columns, fields))
-                self._layouts[key] = Layout(named, stride, self._nulls, self._whole)
+                self._layouts[key] = Layout(named, self._nulls, self._whole)
             if len(self._headers) >= _MOST_HEADERS:
                 self._headers.clear()
             self._headers[cards] = key
@@ -178,29 +178,31 @@ class FitsTableDataset(SampleDataset):
                 if path.startswith("/") and path.endswith((".fits", ".fit", ".fts")):
                     with contextlib.suppress(DataError), FitsFile(self.files, number) as file:
                         self._describe(file, number)
-        spans = np.empty((len(indices), _ACCESS + 1), np.int64)
-        _find(indices, self._firsts, self._index, self._whole, spans)
         try:
-            self._read_by_name(spans, batch)
+            self._read_by_name(indices, batch)
         except (Unread, BadCell):  # the general path reads what it can, and explains the rest
-            self._resident = Resident()
             numbers, rows = self._locate(indices)
             batch.each_group(numbers, lambda n, at: self._read_file(n, rows[at], at, batch))
         if self._labels is not None:
             self._labels.read(self._locate(indices)[0], batch)
 
-    def _read_by_name(self, spans: Ints, batch: Batch) -> None:
+    def _spans(self, indices: Ints, firsts: Ints, index: Ints) -> tuple[Ints, bool]:
+        """Each sample's span, and whether all are in plain local files of one layout."""
+        spans = np.empty((len(indices), _ACCESS + 1), np.int64)
+        return spans, _find(indices, firsts, index, self._whole, spans)
+
+    def _read_by_name(self, indices: Ints, batch: Batch) -> None:
         """Read from local, plain files that are as the index has them."""
-        keys = set(spans[:, _LAYOUT].tolist())
-        if set(spans[:, _ACCESS].tolist()) != {_BY_NAME}:
+        spans, alike = self._spans(indices, self._firsts, self._index)
+        if alike:
+            return _put(batch, None, self._outputs(spans, None, batch))
+        if (spans[:, _ACCESS] != _BY_NAME).any():
             raise Unread
-        maps = self._resident.maps(len(spans), self._length, self.files, self._index)
         parts = []
-        for key in keys:
-            at = np.flatnonzero(spans[:, _LAYOUT] == key) if len(keys) > 1 else None
-            alike = spans if at is None else spans[at]
-            reading = Reading(self.files, None, alike, batch.threads, maps)
-            parts.append((at, self._outputs(key, reading)))
+        for key in np.unique(spans[:, _LAYOUT]):
+            some = spans[at := np.flatnonzero(spans[:, _LAYOUT] == key)]
+            some[:, FIRST] = some[:, ROWS].cumsum() - some[:, ROWS]
+            parts.append((at, self._outputs(some, None, batch)))
         for at, outputs in parts:
             _put(batch, at, outputs)
 
@@ -208,22 +210,21 @@ class FitsTableDataset(SampleDataset):
         count = None if self._whole else int(self._firsts[number + 1] - self._firsts[number])
         with FitsFile(self.files, number) as file:
             hdu, entry = self._describe(file, number, count)
-            spans = np.empty((len(rows), len(entry)), np.int64)
-            _find(rows, self._firsts, entry[None], self._whole, spans)
-            reading = Reading(self.files, file.source, spans, batch.threads)
+            spans, _ = self._spans(rows, np.array([0, entry[ROWS]]), entry[None])
             try:
-                outputs = self._outputs(int(entry[_LAYOUT]), reading)
+                outputs = self._outputs(spans, file.source, batch)
             except BadCell as error:
                 cell, cause = error.args
                 row = cell % max(entry[ROWS], 1) if self._whole else rows[min(cell, len(rows) - 1)]
                 raise DataError(f"{hdu.where}, row {row}, {cause}") from None
         _put(batch, None if len(rows) == batch.size else positions, outputs)
 
-    def _outputs(self, key: int, reading: Reading) -> dict[str, Column]:
-        outputs: dict[str, Any] = self._layouts[key].read(reading)
+    def _outputs(self, spans: Ints, source: Source | None, batch: Batch) -> dict[str, Column]:
+        reading = Reading(self.files, source, spans, batch.threads)
+        outputs: dict[str, Any] = self._layouts[spans.item(_LAYOUT)].read(reading)
         if not self._keywords:
             return outputs
-        numbers = reading.spans[:, FILE].tolist()
+        numbers = spans[:, FILE].tolist()
         for name, values in zip(self._keywords, zip(*map(self._values.__getitem__, numbers))):
             alike = len({*map(type, values)}) == 1 and not isinstance(values[0], str)
             outputs[name] = np.array(values) if alike else list(map(_text_or_array, values))
@@ -264,19 +265,19 @@ def _fills(nulls: Any) -> dict[str, float]:
 
 
 @kernel
-def _find(indices: Ints, firsts: Ints, index: Ints, whole: bool, spans: Ints) -> None:
+def _find(indices: Ints, firsts: Ints, index: Ints, whole: bool, spans: Ints) -> bool:
     """Copy each sample's entry in ``index``, narrowed to its rows."""
+    alike, rows = True, 0
     for k in range(len(indices)):
-        low, high = 0, len(index)
-        while high - low > 1:
-            middle = (low + high) >> 1
-            low, high = (middle, high) if firsts[middle] <= indices[k] else (low, middle)
-        span = spans[k]
+        file, span = owner_of(firsts, indices[k]), spans[k]
         for i in range(len(span)):
-            span[i] = index[low, i]
+            span[i] = index[file, i]
         if not whole:
-            span[START] += (indices[k] - firsts[low]) * span[_STRIDE]
+            span[START] += (indices[k] - firsts[file]) * span[STRIDE]
             span[ROWS] = 1
+        span[FIRST], rows = rows, rows + span[ROWS]
+        alike &= span[_ACCESS] == _BY_NAME and span[_LAYOUT] == spans[0, _LAYOUT]
+    return alike
 
 
 @kernel
