@@ -16,7 +16,6 @@ from astropy.wcs import WCS
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import torch_sciload as sl
-from torch_sciload.core import mapped
 
 from .harness import Contender, Race, epoch, once, row
 
@@ -110,7 +109,7 @@ def declare(
             peers = {"rustfits": peers["rustfits"]}
         race = Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
         if fresh:
-            race.before = mapped.forget
+            race.before = lambda: setattr(dataset.files.maps, "lost", True)
         return race
 
 
