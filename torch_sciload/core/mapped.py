@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .jit import array_at, byteswap, copy_bytes, kernel, prefetch, subkernel
+from .jit import array_at, byteswap, copy_bytes, kernel, prefetch
 from .shared import Mapping
 from .source import Source
 from .syscalls import Ints, swap_in_place
@@ -28,7 +28,7 @@ T = TypeVar("T")
 # A file's row in `Maps.table`: its mapping, that version's stamp, the bytes read from it so far
 # (negative if it cannot be mapped), and whether the pages touched may stay.
 ADDRESS, SIZE, MTIME, INODE, READ, KEPT = range(6)
-LONGEST_RUN = 4096  # off a cold disk, a mapping reads a page at a time
+LONGEST_RUN = 4096  # for longer ones, a system call is a small part of the cost
 FEWEST_RUNS = 8
 AHEAD = 4096  # bytes to prefetch
 _MOST_FILES = 4096
@@ -64,7 +64,7 @@ class Maps:
                 try:
                     if len(self.mappings) >= _MOST_FILES:
                         raise OSError
-                    mapping = Mapping(source.handle, size, writable=False)
+                    mapping = Mapping(source.handle, size, writable=False, read_ahead=keep)
                 except OSError:  # not every file system can
                     entry[READ] = -(1 << 62)
                     return
@@ -152,14 +152,14 @@ def _copy(
             copy_swapped(addresses[k], base + offsets[k], sizes[k], width, flip)
 
 
-@subkernel
+@kernel
 def prefetch_run(address: int, size: int) -> None:
     """Start loading some bytes into the cache."""
     for line in range(address & -64, address + size, 64):
         prefetch(line)
 
 
-@subkernel
+@kernel
 def copy_swapped(target: int, source: int, size: int, width: int, flip: int) -> None:
     """`copy_bytes`, then `swap_in_place`."""
     if width == 4:  # the usual width, in one pass

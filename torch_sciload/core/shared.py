@@ -30,13 +30,13 @@ class Mapping:
     Unlike ``mmap.mmap`` it holds no descriptor, so a user may keep any number of batches.
     """
 
-    def __init__(self, fd: int, size: int, *, writable: bool) -> None:
+    def __init__(self, fd: int, size: int, *, writable: bool, read_ahead: bool = True) -> None:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         self.address: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, fd, 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
-        if not writable:
+        if not read_ahead:
             _libc.madvise(self.address, size, mmap.MADV_RANDOM)
         data = (self.address, not writable)
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 3}

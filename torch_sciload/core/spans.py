@@ -15,7 +15,7 @@ from numba import types
 from . import mapped, syscalls, threads
 from .errors import DataError
 from .files import FileList
-from .jit import address_of, copy_bytes, kernel, prefetch, stack_space, subkernel
+from .jit import address_of, copy_bytes, kernel, prefetch, stack_space
 from .mapped import ADDRESS, INODE, KEPT, MTIME, READ, SIZE, copy_swapped, prefetch_run
 from .source import Source
 from .syscalls import Bytes, Ints, read_at, read_swapped, swap_in_place
@@ -173,12 +173,12 @@ def _read(
     return _WOULD_MAP if would_map else passed
 
 
-@subkernel
+@kernel
 def _same_version(a: Ints, b: Ints) -> bool:
     return a[SIZE] == b[SIZE] and a[MTIME] == b[MTIME] and a[INODE] == b[INODE]
 
 
-@subkernel
+@kernel
 def _address(maps: Ints, span: Ints, least_kept: int) -> int:
     """Where a span's file is mapped, or 0 if that version of it is not."""
     if not len(maps) or maps[span[FILE], KEPT] < least_kept:
@@ -188,7 +188,7 @@ def _address(maps: Ints, span: Ints, least_kept: int) -> int:
     return address if address and _same_version(entry, span) else 0
 
 
-@subkernel
+@kernel
 def _let_go(base: int, low: int, high: int, size: int) -> int:
     """Stop counting some pages of a mapping, and those mapped along with them, as our memory."""
     low = max(low - _HUGE_PAGE, 0) & -_HUGE_PAGE
@@ -196,7 +196,7 @@ def _let_go(base: int, low: int, high: int, size: int) -> int:
     return 0
 
 
-@subkernel
+@kernel
 def _copy_rows(
     at: int, rows: int, stride: int, plan: Ints, targets: Ints, first: int, ahead: int
 ) -> None:
@@ -225,7 +225,7 @@ def _copy_rows(
                     copy_swapped(target + r * size, source + r * stride, size, width, flip)
 
 
-@subkernel
+@kernel
 def _spread(target: int, source: int, size: int, stride: int, count: int) -> None:
     """The two usual sizes are spelled out, so that their copies need no call."""
     for row in range(count):
@@ -235,7 +235,7 @@ def _spread(target: int, source: int, size: int, stride: int, count: int) -> Non
             copy_bytes(target + row * 8, source + row * stride, 8)
 
 
-@subkernel
+@kernel
 def _read_rows(
     handle: int, start: int, rows: int, stride: int, plan: Ints, targets: Ints, first: int,
     scratch: int,
@@ -270,7 +270,7 @@ def _read_rows(
     return True
 
 
-@subkernel
+@kernel
 def owner_of(firsts: Ints, index: int) -> int:
     """The last ``k`` with ``firsts[k] <= index``, where ``firsts`` ends with the total."""
     low, high = 0, len(firsts) - 1
