@@ -3,14 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .batching.collate import Collate, collate
-from .batching.ragged import RaggedBatch
 from .core.errors import BatchError, DataError, SciloadError, UsageError
 
 if TYPE_CHECKING:
     from . import transforms
+    from .batching.collate import Collate, collate
     from .batching.device import DeviceLoader
     from .batching.neighbors import NeighborBatchSampler
+    from .batching.ragged import RaggedBatch
     from .batching.ray import to_ray
     from .explore.check import check
     from .explore.show import show
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from .images.dataset import ImageDataset
     from .images.decode import decode_images
 
-# Imported on first use, so that a FITS user does not wait for h5py, nor a JAG user for astropy.
+# Imported on first use, so that a FITS user does not wait for h5py, nor `--help` for torch.
 _HOMES = {
+    "Collate": "batching.collate",
     "DeviceLoader": "batching.device",
     "FitsCutoutDataset": "fits.cutouts",
     "FitsDataset": "fits.dataset",
@@ -33,7 +34,9 @@ _HOMES = {
     "ImageDataset": "images.dataset",
     "JagDataset": "hdf5.jag",
     "NeighborBatchSampler": "batching.neighbors",
+    "RaggedBatch": "batching.ragged",
     "check": "explore.check",
+    "collate": "batching.collate",
     "decode_images": "images.decode",
     "show": "explore.show",
     "stats": "explore.stats",

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-from ..core import tensors
+from ..core import buffers, tensors
 from ..core.errors import BatchError, UsageError
-from ..core.samples import Sample, Samples, SampleTuple
+from ..core.samples import Samples
 from .ragged import RaggedBatch
 from .transfer import Parcel
 
@@ -21,6 +20,7 @@ Name = str | int | tuple[Any, ...]
 Origin = Callable[[int], str]
 
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+_WARM_BYTES = 1 << 20  # for less, fresh memory costs no more than borrowing ours
 _REMEDIES = {
     "dtype": "Give the dataset a dtype= that holds both.",
     "ndim": "Keep such samples in separate datasets, or reshape them in a transform.",
@@ -81,13 +81,13 @@ class Collate:
             raise BatchError("Cannot make a batch of no samples.")
         seen: list[Any] = []
         if type(samples) is Samples and (columns := samples.columns()) is not None:
-            if not self._named and all(type(column) is Tensor for column in columns.values()):
+            if not self._named and set(map(type, columns.values())) == {Tensor}:
                 return Parcel(columns) if get_worker_info() else dict(columns)
             batch = self._mapping(columns, (), samples.origin, seen)
         else:
             items = list(samples)
             batch = self._merge(items, (), lambda k: getattr(items[k], "origin", ""), seen)
-        if unknown := self._named.difference(seen):
+        if self._named and (unknown := self._named.difference(seen)):
             raise UsageError(
                 f"Collate names {unknown.pop()!r}, but the samples' arrays are {seen}. "
                 "Check the name."
@@ -97,12 +97,20 @@ class Collate:
     def _merge(self, values: Any, path: tuple[Any, ...], origin: Origin, seen: list[Any]) -> Any:
         """The batch of one part of the samples. ``values`` is a list, or is stacked already."""
         name = self._name(path)
-        kind = "array" if isinstance(values, Tensor) else _agreed(values, "kind", name, origin)
+        kind = "array"
+        if type(values) is not Tensor:
+            cls, *others = set(map(type, values))
+            dense = not (others or name in self.ragged or name in self.pad)
+            if dense and (stacked := _stacked(values, cls)) is not None:
+                values = stacked
+            else:
+                kind = (not others and _kind_of_type(cls)) or _agreed(values, "kind", name, origin)
         if kind == "array":
             seen.append(name)
             return self._arrays(values, name, origin)
         if kind == "mapping":
-            _agreed(values, "keys", name, origin)
+            if not len(set().union(*values)) == len(values[0]) == min(map(len, values)):
+                _agreed(values, "keys", name, origin)
             columns = {key: [value[key] for value in values] for key in values[0]}
             return self._mapping(columns, path, origin, seen)
         if kind == "sequence":
@@ -154,11 +162,32 @@ class Collate:
                 raise BatchError(f"Cannot batch {name!r}: {error}") from None
         if isinstance(values, Tensor):
             return values
-        shape = _agreed(values, "shape", name, origin)
-        if set(map(type, values)) != {Tensor} or any(value.requires_grad for value in values):
-            return torch.stack(values)
-        out = tensors.empty((len(values), *shape), values[0].dtype, values[0].device)
-        return torch.stack(values, out=out)
+        _agreed(values, "shape", name, origin)
+        stacked = _stacked(values, Tensor) if set(map(type, values)) == {Tensor} else None
+        return torch.stack(values) if stacked is None else stacked
+
+
+def _stacked(values: Sequence[Any], cls: type) -> Tensor | None:
+    """Numbers, arrays or tensors of one class, stacked. None unless they plainly agree."""
+    first = values[0]
+    try:
+        if cls is Tensor:
+            if len(set(map(_TRAITS["dtype"], values))) > 1:
+                return None
+            out = None
+            if first.nbytes * len(values) >= _WARM_BYTES or get_worker_info():
+                out = tensors.empty((len(values), *first.shape), first.dtype, first.device)
+            return torch.stack(values, out=out)  # type: ignore[arg-type]
+        if cls in _PYTHON_DTYPES or issubclass(cls, np.number | np.bool_):
+            return torch.from_numpy(np.array(values, _PYTHON_DTYPES.get(cls, cls)))
+        numeric = cls is np.ndarray and first.dtype.kind in "biufc"
+        if numeric and len({(value.dtype, value.shape) for value in values}) == 1:
+            array = buffers.empty((len(values), *first.shape), first.dtype.newbyteorder("="))
+            np.concatenate(values, None, out=array.reshape(-1))
+            return torch.from_numpy(array)
+    except (RuntimeError, OverflowError, TypeError, ValueError):  # the caller finds the cause
+        pass
+    return None
 
 
 def _kind(value: Any) -> str:
@@ -219,10 +248,3 @@ def _tensor(value: Any, name: Any, origin: Origin, position: int) -> Tensor:
 
 
 collate = Collate()
-
-
-def _stock_collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    return collate(samples)
-
-
-default_collate_fn_map[Sample] = default_collate_fn_map[SampleTuple] = _stock_collate

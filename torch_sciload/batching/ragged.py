@@ -1,5 +1,7 @@
 """A batch whose samples differ in shape."""
 
+import contextlib
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar, overload
@@ -10,7 +12,10 @@ from torch.utils import _pytree
 
 from ..core import tensors as memory
 from ..core.errors import BatchError
+from . import padding
 from .transfer import portable
+
+_FORM = operator.attrgetter("__class__", "dtype", "ndim", "device")
 
 Out = TypeVar("Out", bound="Tensor | RaggedBatch | Sequence[Tensor]")
 
@@ -35,6 +40,9 @@ class RaggedBatch:
         if not self._tensors:
             raise BatchError("A RaggedBatch takes its dtype from its samples: give at least one.")
         first = self._tensors[0]
+        with contextlib.suppress(AttributeError):
+            if type(first) is Tensor and len(set(map(_FORM, self._tensors))) == 1:
+                return
         for i, tensor in enumerate(self._tensors):
             if not isinstance(tensor, Tensor):
                 raise BatchError(f"Sample {i} is a {type(tensor).__name__}. Make it a tensor.")
@@ -123,23 +131,11 @@ class RaggedBatch:
 
     def pad(self, fill: complex = 0) -> Tensor:
         """An ``(N, *largest shape)`` tensor with each sample at its start, and ``fill`` after."""
-        out = memory.empty(self._padded_shape(), self.dtype, self.device)
-        memory.signed(out).copy_(memory.signed(_exact_fill(fill, self.dtype)))
-        for i, tensor in enumerate(self._tensors):
-            corner: Any = (i, *map(slice, tensor.shape))
-            out[corner] = tensor
-        return out
+        return padding.pad(self._tensors, fill)
 
     def mask(self) -> Tensor:
         """A bool tensor of the shape that `pad` gives, true where it holds a sample's value."""
-        padded = self._padded_shape()
-        lengths = torch.tensor(self.shapes).to(self.device, non_blocking=True)
-        out = memory.empty(padded, torch.bool, self.device).fill_(True)
-        for axis, longest in enumerate(padded[1:]):
-            places = torch.arange(longest, device=self.device)
-            inside = places < lengths[:, axis, None]
-            out &= inside.view(len(self), *[1] * axis, longest, *[1] * (self.ndim - axis - 1))
-        return out
+        return padding.mask(self.shapes, self.device)
 
     def copy_to(self, out: Out) -> Out:
         """Copy the samples into ``out``, which has their dtype, and return it.
@@ -178,9 +174,6 @@ class RaggedBatch:
             offset += tensor.numel()
         return first.as_strided((offset - int(first.storage_offset()),), (1,))
 
-    def _padded_shape(self) -> tuple[int, ...]:
-        return (len(self), *map(max, zip(*self.shapes)))
-
     def _packed(self) -> Tensor:
         if self._flat is not None and all(t.is_contiguous() for t in self._tensors):
             return self._flat
@@ -202,20 +195,6 @@ def _unflatten(flat: Tensor, shapes: Sequence[torch.Size]) -> RaggedBatch:
     batch = RaggedBatch(pieces)
     batch._flat = flat
     return batch
-
-
-def _exact_fill(fill: complex, dtype: torch.dtype) -> Tensor:
-    try:
-        value = torch.tensor(fill, dtype=dtype)
-        if dtype.is_floating_point or dtype.is_complex:
-            fits = bool(value.isinf()) == (abs(fill) == float("inf"))
-        else:
-            fits = value.item() == fill
-    except (RuntimeError, OverflowError, ValueError, TypeError):
-        fits = False
-    if not fits:
-        raise BatchError(f"Cannot pad {dtype} with {fill!r}. Choose a fill that the dtype holds.")
-    return value
 
 
 def _from_leaves(leaves: Iterable[Any], _: None) -> RaggedBatch:

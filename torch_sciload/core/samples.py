@@ -1,5 +1,6 @@
 """What datasets return. Collation knows these types, so a stock DataLoader gets its checks."""
 
+import functools
 from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -7,6 +8,7 @@ from typing import Any, SupportsIndex
 
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 # True while a dataset's ``transform`` runs, where a bare tensor is one sample and not a batch.
 IN_SAMPLE_TRANSFORM = ContextVar("in_sample_transform", default=False)
@@ -40,8 +42,24 @@ register_pytree_node(
 register_pytree_node(SampleTuple, lambda it: (list(it), None), lambda it, _: SampleTuple(it))
 
 
+def _stock_collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    return _collate()(samples)
+
+
+@functools.cache
+def _collate() -> Callable[[Sequence[Any]], Any]:
+    from ..batching.collate import collate  # late, as batching is built on core
+
+    return collate
+
+
+default_collate_fn_map[Sample] = default_collate_fn_map[SampleTuple] = _stock_collate
+
+
 def mark(value: Any, place: tuple[Callable[[Any], str], Any]) -> Any:
     """Make what user code returned for a sample into one of our types again, if it can be."""
+    if type(value) is Sample and value.place is place:
+        return value
     if type(value) is tuple:
         value = SampleTuple(value)
     elif type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, Sample)):
