@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from . import tensors
 from .errors import EmptyBatchError, UsageError
 from .samples import Samples
-from .syscalls import Ints
+from .syscalls import Bytes, Ints
 
 if TYPE_CHECKING:
     from ..explore.check import Report
@@ -71,12 +71,12 @@ class Concat(BatchedDataset, ConcatDataset[Any]):
         pieces: list[tuple[Ints, Sequence[Any]]] = []
         for owner in sorted(set(owners.tolist())):
             positions = np.flatnonzero(owners == owner)
-            local = (chosen[positions] - starts[owner]).tolist()
+            local = chosen[positions] - starts[owner]
             samples = _read(self.datasets[owner], local)
             if len(samples) == len(local):
                 pieces.append((positions, samples))
             else:  # some were skipped, and reading each alone tells which
-                alone = [_read(self.datasets[owner], [index]) for index in local]
+                alone = [_read(self.datasets[owner], index) for index in local[:, None]]
                 pieces += [piece for piece in zip(positions[:, None], alone) if len(piece[1])]
         if len(pieces) == 1:
             return pieces[0][1]
@@ -95,7 +95,8 @@ def _classes_of(dataset: Any) -> dict[str, list[str]]:
     return classes
 
 
-def _read(dataset: Any, indices: list[int]) -> Sequence[Any]:
+def _read(dataset: Any, chosen: Ints) -> Sequence[Any]:
+    indices = chosen.tolist()
     if not hasattr(dataset, "__getitems__"):
         return [dataset[index] for index in indices]
     with contextlib.suppress(EmptyBatchError):
@@ -113,18 +114,23 @@ def _interleave(pieces: list[tuple[Ints, Any]]) -> Sequence[Any]:
     if not forms[0] or forms.count(forms[0]) < len(forms) or None in forms[0].values():
         samples = [sample for part in parts for sample in part]
         return [samples[k] for k in order.tolist()]
-    places = torch.from_numpy(order.argsort()).split([len(part) for part in parts])
-    columns = {}
+    places, columns = order.argsort(), {}
     for name, (shape, dtype) in forms[0].items():
         columns[name] = tensors.empty((len(order), *shape), dtype)
-        for rows, part in zip(places, parts):
-            tensors.signed(columns[name]).index_copy_(0, rows, tensors.signed(part.columns()[name]))
+        rows = _rows(columns[name])
+        for part, end in zip(parts, ends.tolist()):
+            rows[places[end - len(part) : end]] = _rows(part.columns()[name])
 
     def origin(position: int) -> str:
         owner = int(ends.searchsorted(order[position], "right"))
         return parts[owner].origin(order[position] - ends[owner] + len(parts[owner]))
 
     return Samples(columns, len(order), origin)
+
+
+def _rows(column: torch.Tensor) -> Bytes:
+    """A column's bytes, a row for each sample. NumPy moves whole rows faster than torch does."""
+    return column[..., None].flatten(1).view(torch.uint8).numpy()
 
 
 def _form(column: Any) -> Any:

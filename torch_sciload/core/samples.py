@@ -58,14 +58,14 @@ default_collate_fn_map[Sample] = default_collate_fn_map[SampleTuple] = _stock_co
 
 def mark(value: Any, place: tuple[Callable[[Any], str], Any]) -> Any:
     """Make what user code returned for a sample into one of our types again, if it can be."""
-    if type(value) is Sample and value.place is place:
-        return value
-    if type(value) is tuple:
-        value = SampleTuple(value)
-    elif type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, Sample)):
-        value = Sample(value)
-    if isinstance(value, _Traced):
+    kind = type(value)
+    if kind is dict or kind is tuple:
+        value = Sample(value) if kind is dict else SampleTuple(value)
+        value.place = place
+    elif isinstance(value, _Traced):
         vars(value).setdefault("place", place)
+    elif kind is not Tensor and isinstance(value, Mapping):
+        return mark(dict(value), place)
     return value
 
 
@@ -78,9 +78,9 @@ class Samples(UserList[Any]):
         self._list: list[Any] | None = None
 
     def _sample(self, position: int) -> Sample:
-        if position not in self._made:
-            self._make(position, [column[position] for column in self._columns.values()])
-        return self._made[position][0]
+        if (made := self._made.get(position)) is not None:
+            return made[0]
+        return self._make(position, [column[position] for column in self._columns.values()])
 
     def _make(self, position: int, values: Sequence[Any]) -> Sample:
         sample = Sample(zip(self._columns, values))
