@@ -45,6 +45,15 @@ def tiled(side: int, dtype: str, algorithm: str = "RICE_1", **options: Any) -> M
     ]
 
 
+def mask(rng: np.random.Generator) -> list[Any]:
+    """Flags as a survey has them: bad columns, a box around each star, and cosmic rays."""
+    flags = (rng.random((1024, 1024)) < 0.002).astype("i4")
+    flags[:, rng.integers(0, 1024, 6)] |= 2
+    for y, x, side in rng.integers((0, 0, 3), (1024, 1024, 40), (200, 3)):
+        flags[y : y + side, x : x + side] |= 4
+    return [fits.PrimaryHDU(), fits.CompImageHDU(flags, header(), compression_type="PLIO_1")]
+
+
 def extensions(side: int, dtypes: list[str]) -> Maker:
     return lambda rng: [
         fits.PrimaryHDU(header=header()),
@@ -74,9 +83,13 @@ SETS: dict[str, tuple[Maker, int, list[int], int]] = {
     "512x512 int16 with BSCALE": (scaled, 128, [0], 32),
     "1024x1024 float32, square Rice tiles": (tiled(1024, "f4", tile_shape=(128, 128)), 16, [1], 8),
     "512x512 int16, HCOMPRESS": (tiled(512, "i2", "HCOMPRESS_1"), 16, [1], 8),
+    "512x512 float32, lossy smoothed HCOMPRESS": (
+        tiled(512, "f4", "HCOMPRESS_1", hcomp_scale=2.5, hcomp_smooth=1), 16, [1], 8,
+    ),
+    "1024x1024 int32 mask, PLIO": (mask, 16, [1], 8),
     "one 500 MB cube": (plain((125, 1000, 1000)), 1, [0], 1),
     "ragged spectra": (lambda rng: plain((rng.integers(2000, 6000),))(rng), 2048, [0], 256),
-}
+}  # fmt: skip
 STAMPS = "64x64 float32"
 
 
@@ -136,7 +149,7 @@ def declare(
         if through is epoch and not (keywords or finish):
             peers["DALI"] = dali(shuffled(paths, size), hdus, size)
         limit = bare_inflate(paths) if ".gz" in data else bare_read(paths)
-        whole = not any(word in data for word in ("Rice", "GZIP", "HCOMPRESS", "HDU 60"))
+        whole = not any(word in data for word in ("Rice", "GZIP", "HCOMPRESS", "PLIO", "HDU 60"))
         return Race(through(ours, size), peers, limit if whole else None, len(paths), tolerance)
 
 

@@ -136,6 +136,7 @@ def test_fuzzed_files_give_a_value_or_an_error(tmp_path, part):
     seeds = [tiled(dtype) for dtype in ("u1", "u2", "i4", "f4")]
     seeds += [tiled("i2", name) for name in ("GZIP_1", "GZIP_2", "PLIO_1", "HCOMPRESS_1")]
     seeds += [tiled("f8", quantize_method=2, tile_shape=(9, 9)), contents(fits.ImageHDU(NOISE))]
+    seeds += [tiled("f4", "HCOMPRESS_1", hcomp_scale=3, hcomp_smooth=1, tile_shape=(5, 9))]
     rng, path = np.random.default_rng(0), tmp_path / "fuzz.fits"
     path.write_bytes(seeds[0])
     datasets = [sl.FitsDataset(name, header=["NAXIS1"]) for name in (path, f"file://{path}")]

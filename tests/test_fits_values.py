@@ -136,11 +136,21 @@ def test_plio_masks_come_back_unchanged(tmp_path):
 
 
 @pytest.mark.parametrize("smooth", [0, 1])
-def test_lossy_hcompress_equals_astropy(tmp_path, smooth):
-    rng = np.random.default_rng(7)
-    data = (np.arange(77) * 9 + rng.normal(0, 9, (70, 77))).astype("i2")
-    write_tiled(tmp_path / "a.fits", data, rng, "HCOMPRESS_1", hcomp_scale=20, hcomp_smooth=smooth)
-    assert_reads_as(tmp_path / "a.fits", by_astropy(tmp_path / "a.fits", 1))
+@pytest.mark.parametrize("scale", [0, 2.5, -3, -1000])
+def test_hcompress_equals_astropy(tmp_path, scale, smooth):
+    rng, path = np.random.default_rng(7), tmp_path / "a.fits"
+    for dtype, height in [("u1", 99), ("i2", 9e3), ("u2", 50), ("i4", 5e8), ("f4", 1e6)] * 2:
+        tile = rng.integers(6, rng.choice([9, 70]), 2)
+        y, x = np.indices(tile * rng.integers(1, 3, 2) + rng.choice([0, 4, 5], 2))
+        waves = np.sin(y / 3) * np.cos(x / 7) + rng.choice([0, 0.01, 0.5]) * rng.normal(
+            size=y.shape
+        )
+        data = (height * waves * (rng.random(y.shape) < rng.choice([0.02, 1, 1]))).astype("i8")
+        options = {"hcomp_scale": scale, "hcomp_smooth": smooth, "tile_shape": tile.tolist()}
+        with warnings.catch_warnings(action="ignore"):
+            hdu = fits.CompImageHDU(data.astype(dtype), compression_type="HCOMPRESS_1", **options)
+            hdu.writeto(path, overwrite=True)
+        assert_reads_as(path, by_astropy(path, 1))
 
 
 def test_a_missing_dither_seed_is_one(tmp_path):

@@ -13,7 +13,7 @@ from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
 from .grids import WCS_KEYWORD, wcs_checksum
-from .layout import HCOMPRESS, LAYOUT, MOST_IMAGE_BYTES, describe_image, describe_tiles
+from .layout import LAYOUT, MOST_IMAGE_BYTES, describe_image, describe_tiles
 from .scaling import scale_in_place
 from .scan import HDU, Record
 from .tiles import TILE, decode_tiles, locate_tiles
@@ -195,8 +195,6 @@ def tile_reader(handle: int, work: int, length: int, request_at: int) -> int:
             if uneven or inner * tile < image.tile_count:
                 return 0
         inner *= side
-    if image.algorithm == HCOMPRESS:
-        return 0
     stride = image.tile_count * (image.dtype & 15)
     for first in range(0, image.tiles if _fits(image, request) else 0, _TILES_AT_ONCE):
         tiles = array_at(work + _TILES_AT, min(_TILES_AT_ONCE, image.tiles - first), TILE)

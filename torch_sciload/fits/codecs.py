@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.jit import byteswap, kernel, leading_zeros, load_word
+from ..core.jit import array_at, byteswap, kernel, leading_zeros, load_word
 from ..core.syscalls import Bytes
 
-PADDING = 16  # bytes that must be readable after a Rice stream
+PADDING = 16  # bytes that must be readable after a stream
 
 Words = NDArray[np.int32]
 u64 = np.uint64
@@ -17,7 +17,17 @@ i64: Callable[[Any], int] = np.int64  # type: ignore[assignment]  # a kernel's i
 
 
 @kernel
-def _window(data: Bytes, bit: int) -> np.uint64:
+def big_endian(address: int, width: int) -> int:
+    """The signed integer of up to 8 bytes at an address."""
+    data = array_at(address, width, np.uint8)
+    value = i64(np.int8(data[0]))
+    for k in range(1, width):
+        value = value << 8 | data[k]
+    return value
+
+
+@kernel
+def window(data: Bytes, bit: int) -> np.uint64:
     """The bits from a position on, highest first. At least 57 of the 64 are real."""
     return byteswap(load_word(data, bit >> 3)) << u64(bit & 7)
 
@@ -32,12 +42,12 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
     """Fill ``out``, whose low ``bytepix`` bytes count. Returns the bytes used, or -1."""
     limit, width = 8 * (len(data) - PADDING), 8 * bytepix
     code_bits, escape = (3, 6) if bytepix == 1 else (4, 14) if bytepix == 2 else (5, 25)
-    value, bit = i64(_window(data, 0) >> u64(64 - width)), width
+    value, bit = i64(window(data, 0) >> u64(64 - width)), width
     for start in range(0, len(out), blocksize):
         if bit > limit:
             return -1
         i, stop = start, min(start + blocksize, len(out))
-        k, bit = i64(_window(data, bit) >> u64(64 - code_bits)) - 1, bit + code_bits
+        k, bit = i64(window(data, bit) >> u64(64 - code_bits)) - 1, bit + code_bits
         if k > escape:
             return -1
         if k < 0:
@@ -47,7 +57,7 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
         while i < stop:
             # Four codes from one window. If they turn out not to fit, one is decoded with care.
             while i + 4 <= stop and k <= 11 and k < escape and bit <= limit:
-                bits, used, guess = _window(data, bit), 0, value
+                bits, used, guess = window(data, bit), 0, value
                 for j in range(4):
                     zeros = i64(leading_zeros(bits))
                     length = zeros + (k + 1)
@@ -61,14 +71,14 @@ def decode_rice(data: Bytes, bytepix: int, blocksize: int, out: Words) -> int:
                 break
             high, low_bits = 0, width if k == escape else k
             while k != escape and bit <= limit:
-                zeros = min(i64(leading_zeros(_window(data, bit))), 56)
+                zeros = min(i64(leading_zeros(window(data, bit))), 56)
                 high, bit = high + zeros, bit + zeros
                 if zeros < 56:
                     bit += 1
                     break
             if bit > limit:
                 return -1
-            low = i64(_window(data, bit) >> u64(1) >> u64(63 - low_bits))
+            low = i64(window(data, bit) >> u64(1) >> u64(63 - low_bits))
             value += _difference((high << k | low) & 0xFFFFFFFF)
             out[u64(i)], i, bit = value, i + 1, bit + low_bits
     return (bit + 7) >> 3 if bit <= limit else -1

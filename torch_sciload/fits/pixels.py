@@ -9,6 +9,7 @@ from ..core.errors import DataError
 from ..core.source import Source, address
 from ..core.syscalls import Bytes, Ints
 from . import layout, tiles
+from .hcompress import decode_hcompress
 from .hdus import Hdu
 from .scaling import scale_runs
 from .scan import TILED
@@ -64,12 +65,7 @@ class Image:
 
         def decode(numbers: Ints, needed: Ints, out: Bytes) -> None:
             found, stride = located(numbers, needed), out.strides[0]
-            if self._algorithm == layout.HCOMPRESS:
-                failed = self._decode_hcompress(source, found, out)
-            else:
-                failed = tiles.decode_tiles(
-                    source.handle, self._layout, found, address(out), stride
-                )
+            failed = tiles.decode_tiles(source.handle, self._layout, found, address(out), stride)
             self._check(source, found, failed)
 
         def announce(numbers: Ints) -> None:
@@ -79,6 +75,8 @@ class Image:
             found = located(numbers, 0)
             source.prefetch(found["offset"].copy(), found["size"].copy())
 
+        if self._algorithm == layout.HCOMPRESS:
+            decode_hcompress.prepare()
         read_blocks(
             self.shape, tile, self.dtype.itemsize, boxes, decode, padded=False,
             thread_count=threads, announce=announce if source.handle < 0 else None,
@@ -93,23 +91,3 @@ class Image:
             f"{self.where}: cannot read tile {found['number'][failed]}: {_FAULTS[fault]}. "
             "Get a good copy of the file."
         )
-
-    def _decode_hcompress(self, source: Source, found: tiles.Tiles, out: Bytes) -> int:
-        from .hcompress import decode_hcompress
-
-        for k, tile in enumerate(found):
-            if tile["column"] != layout.DATA:
-                tiles.decode_tiles(
-                    source.handle, self._layout, found[k : k + 1], address(out[k]), 0
-                )
-            else:
-                stream = source.read(int(tile["offset"]), int(tile["size"])).tobytes()
-                values = decode_hcompress(stream, int(tile["count"]), bool(self._layout["smooth"]))
-                tile["fault"] = tiles.DAMAGED
-                if values is not None:
-                    tile["fault"] = tiles.finish(
-                        self._layout, tile, address(values), address(out[k])
-                    )
-            if tile["fault"]:
-                return k
-        return -1

@@ -9,7 +9,8 @@ from ..core.shuffle import unshuffle
 from ..core.syscalls import CACHE_BYTES, free, malloc, read_at, swap_in_place
 from . import layout
 from .cards import BAD
-from .codecs import PADDING, decode_plio, decode_rice
+from .codecs import PADDING, big_endian, decode_plio, decode_rice
+from .hcompress import decode_hcompress
 from .layout import DATA, GZIP_DATA, RAW_DATA, ZBLANK, ZSCALE, ZZERO
 from .scaling import dequantize, resize_integers, scale_in_place
 from .scan import Record
@@ -27,20 +28,11 @@ _TABLE_BYTES = 16384
 
 
 @kernel
-def _integer_at(address: int, width: int) -> int:
-    data = array_at(address, width, np.uint8)
-    value = np.int64(np.int8(data[0]))
-    for k in range(1, width):
-        value = value << 8 | data[k]
-    return int(value)
-
-
-@kernel
 def _cell(image: Record, row: int, column: int, default: float) -> float:
     if image.offsets[column] < 0:
         return default
     bits = stack_space(8)
-    value = _integer_at(row + image.offsets[column], image.widths[column])
+    value = big_endian(row + image.offsets[column], image.widths[column])
     array_at(bits, 1, np.int64)[0] = value
     if image.letters[column] == char("D"):
         return array_at(bits, 1, np.float64)[0]
@@ -65,7 +57,7 @@ def locate_tiles(handle: int, image: Record, tiles: Tiles) -> int:
             if length == 0 and image.offsets[column] >= 0:
                 at = row + image.offsets[column]
                 half = 4 if image.letters[column] == char("P") else 8
-                length, offset = _integer_at(at, half), _integer_at(at + half, half)
+                length, offset = big_endian(at, half), big_endian(at + half, half)
                 offset, tile.column = offset & 0xFFFFFFFF if half == 4 else offset, column
         room = image.end - image.heap
         if not (0 <= offset <= room and 0 < length <= (room - offset) // image.widths[tile.column]):
@@ -130,6 +122,10 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
     elif algorithm == layout.PLIO:
         if not decode_plio(array_at(source, tile.size, np.uint8), words):
             return DAMAGED
+    elif algorithm == layout.HCOMPRESS:
+        outcome = decode_hcompress((source, tile.size, image.smooth, work, tile.count))
+        if outcome <= 0:
+            return NO_MEMORY if outcome else DAMAGED
     else:
         size = tile.size
         if algorithm == layout.GZIP_1 or algorithm == layout.GZIP_2:
@@ -157,7 +153,7 @@ def _decode(image: Record, tile: Record, source: int, work: int, target: int) ->
         if found < 4:
             resize_integers(work, found, spare, 4, count, 0)
             work = spare
-    return finish(image, tile, work, target)
+    return _finish(image, tile, work, target)
 
 
 @kernel
@@ -174,7 +170,7 @@ def _mark_nulls(address: int, count: int, width: int, blank: int) -> None:
 
 
 @kernel
-def finish(image: Record, tile: Record, source: int, target: int) -> int:
+def _finish(image: Record, tile: Record, source: int, target: int) -> int:
     """Make a tile's int32 values into physical ones. Returns any fault."""
     count = tile.needed
     if image.bitpix < 0:
