@@ -107,10 +107,17 @@ def declare(
         if neighbours:
             order = list(sl.NeighborBatchSampler(dataset, batch_size))
             peers = {"rustfits": peers["rustfits"]}
-        race = Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
-        if fresh:
-            race.before = lambda: setattr(dataset.files.maps, "lost", True)
-        return race
+        if not fresh:
+            return Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
+
+        def reopen() -> None:
+            dataset.files.maps.lost = True
+            dataset.files.maps  # noqa: B018 (it drops the old mappings)
+            for name, peer in peers.items():
+                peer.cut = cutter(name, path)
+
+        contenders = {name: loading(peer, order) for name, peer in peers.items()}
+        return Race(loading(dataset, order), contenders, before=reopen)
 
 
 declare("64x64 of 4096x4096, plain", batches=32, target=2.5)
@@ -207,8 +214,8 @@ def declare_way(
         return Race(through(ours), peers, samples=len(boxes) * (1 + (detail == "a + b")))
 
 
-def padded(cut: Cutter, box: tuple[slice, ...]) -> Any:
-    inside = tuple(slice(max(s.start, 0), min(s.stop, n)) for s, n in zip(box, FRAME))
+def padded(cut: Cutter, box: tuple[slice, ...], shape: tuple[int, int] = FRAME) -> Any:
+    inside = tuple(slice(max(s.start, 0), min(s.stop, n)) for s, n in zip(box, shape))
     if inside == box:
         return cut(box), torch.ones(SIDE, SIDE, dtype=torch.bool)
     image, valid = torch.full((SIDE, SIDE), np.nan), torch.zeros(SIDE, SIDE, dtype=torch.bool)
@@ -285,6 +292,21 @@ def fields(folder: Path) -> Race:
         return epoch(Stacked(lambda k, band: opened[k // 64, band][name](boxes[k]), 2048), 256)
 
     return Race(epoch(dataset, 256), {name: peer(name) for name in ("astropy", "torchfits")})
+
+
+@row("cutouts", "48x48 from 96 fields, a third past an edge, valid=")
+def small_fields(folder: Path) -> Race:
+    home = once(folder.parent / "small_fields", lambda home: write_fields(home, 96, 256))
+    files, (centers, boxes) = sorted(home.glob("*_g.fits")), scattered((256, 256), 1920, SIDE // 2)
+    dataset = sl.FitsCutoutDataset(
+        files, SIDE, centers_yx=centers.reshape(96, -1, 2), valid=True, threads=1
+    )
+
+    def peer(name: str) -> Contender:
+        cuts = [cutter(name, path) for path in files]
+        return shuffled(Peer(lambda k: padded(cuts[k // 20], boxes[k], (256, 256)), range(1920)))
+
+    return Race(shuffled(dataset), {name: peer(name) for name in FORKABLE})
 
 
 @row("cutouts", "3x64x64 stamps, a file a band")

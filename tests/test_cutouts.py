@@ -1,5 +1,6 @@
 """Cutouts by pixel position equal astropy's `Cutout2D` on the fully decoded image."""
 
+import gzip
 import os
 import pickle
 import signal
@@ -16,7 +17,7 @@ from astropy.nddata.utils import extract_array
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
-from torch_sciload.core import mapped
+from torch_sciload.core import mapped, spans
 
 STORAGE = {
     "plain": None,
@@ -302,21 +303,55 @@ def test_a_mosaic_rewritten_during_reads_never_gives_a_mix(tmp_path, kind):
     assert set(seen) == {1, 2}
 
 
-def test_a_mosaic_truncated_in_the_middle_of_a_copy_is_an_error(tmp_path, monkeypatch):
-    copy, path = mapped._copy, tmp_path / "a.fits"
+@pytest.mark.parametrize(("module", "kernel"), [(spans, "_read"), (mapped, "_copy")])
+def test_a_mosaic_truncated_in_the_middle_of_a_copy_is_an_error(
+    tmp_path, monkeypatch, module, kernel
+):
+    copy, path = getattr(module, kernel), tmp_path / "a.fits"
+    size = 64 if module is spans else (2048, 64)  # one that overhangs goes the general way
 
     def truncate_and_copy(*arguments):
         os.truncate(path, 3000)
-        copy(*arguments)
+        return copy(*arguments)
 
     for threads in 1, 2:
         write(path, (1024, 1024))
-        dataset = sl.FitsCutoutDataset(path, 64, stride=64, threads=threads)
-        with monkeypatch.context() as patch, pytest.raises(sl.DataError, match="a.fits.*changed"):
-            patch.setattr(mapped, "_copy", truncate_and_copy)
-            everything(dataset)
+        everything(dataset := sl.FitsCutoutDataset(path, size, stride=size, threads=threads))
+        assert dataset.files.maps.mappings
+        with monkeypatch.context() as patch:
+            patch.setattr(module, kernel, truncate_and_copy)
+            with pytest.raises(sl.DataError, match="a.fits.*(changed|truncated)"):
+                everything(dataset)
         data = write(path, (1024, 1024), seed=1)
-        np.testing.assert_array_equal(dataset[-1]["image"], data[-64:, -64:])
+        np.testing.assert_array_equal(dataset[-1]["image"][:1024][-64:], data[-64:, -64:])
+
+
+def test_a_cutout_that_overhangs_its_mosaic_on_one_side_only_is_filled(tmp_path):
+    data = write(tmp_path / "a.fits", (5, 5))
+    dataset = sl.FitsCutoutDataset(tmp_path, 7, centers_yx=[[1, 1]])
+    np.testing.assert_array_equal(everything(dataset)["image"], cut(data, [[1, 1]], 7))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_mosaics_that_are_stored_in_every_way_share_a_batch(tmp_path, dtype):
+    rng, centers, expected = np.random.default_rng(0), [], []
+    for k, shape in enumerate([(30, 40), (9, 9), (20, 6), (31, 33), (25, 25), (12, 50)]):
+        data = write(path := tmp_path / f"{k}.fits", shape, "u2", {} if k == 3 else None, k)
+        if k == 4:
+            path.write_bytes(gzip.compress(path.read_bytes()))
+        centers.append(rng.uniform(0, np.subtract(shape, 1), (30, 2)))
+        values, fill = (data, 7) if dtype is None else (data.astype("f4"), np.nan)
+        expected += zip(
+            cut(values, centers[-1], 9, fill), cut(data * 0 + 1, centers[-1], 9, 0) == 1
+        )
+    dataset = sl.FitsCutoutDataset(
+        tmp_path, 9, centers_yx=centers, dtype=dtype, integer_fill=7, valid=True
+    )
+    for own in dataset, dataset, pickle.loads(pickle.dumps(dataset)):
+        for indices in rng.permutation(180).reshape(9, 20).tolist():
+            batch = sl.collate(own.__getitems__(indices))
+            for name, values in zip(["image", "valid"], zip(*(expected[k] for k in indices))):
+                np.testing.assert_array_equal(batch[name].numpy(), np.stack(values), strict=True)
 
 
 def test_other_bus_errors_still_end_the_process(tmp_path):

@@ -126,7 +126,9 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 def read_runs(source: Source, runs: Ints, longest: int, width: int, flip: int) -> bool:
     """Like `Source.read_runs`, given its three arrays as rows. False if it must do the reading."""
-    if source.listed is None or longest > LONGEST_RUN or runs.shape[1] < FEWEST_RUNS:
+    if source.listed is None or source.handle < 0:
+        return False
+    if longest > LONGEST_RUN or runs.shape[1] < FEWEST_RUNS:
         return False
     maps, file = source.listed[0].maps, source.listed[1]
     if not maps.table[file, KEPT]:

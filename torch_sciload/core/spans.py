@@ -1,8 +1,8 @@
 """Reading evenly spaced rows, from any number of files, in one kernel call.
 
 A *span* says where some rows are: those of a table, or of a box in an array. A *plan* says which
-bytes of each row go where. The kernel opens each file itself, copies from its mapping if it has
-one, and checks that it is still the version that the span was worked out for.
+bytes of each row go where. The kernel opens each file itself, copies from its mapping or its
+inflated bytes if it has those, and checks that it is still the version that the span is for.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from numba import types
 from . import mapped, syscalls, threads
 from .errors import DataError
 from .files import FileList
+from .held import HeldFiles
 from .jit import address_of, copy_bytes, kernel, prefetch, stack_space
 from .mapped import ADDRESS, INODE, KEPT, MTIME, READ, SIZE, copy_swapped, prefetch_run
 from .source import Source
@@ -36,6 +37,7 @@ _CALL_BYTES = 2048  # as many could be copied in the time of one more system cal
 _PIECE_BYTES = 256  # copied between requests for the same piece of the next row
 _HUGE_PAGE, _WINDOW_BYTES = 2 << 20, 32 << 20
 _NO_MAPS, _ALONE = np.empty((0, KEPT + 1), np.int64), np.zeros(1, np.int64)
+_NONE_HELD = np.empty(0, np.int64)
 _madvise = syscalls.external(
     "madvise", syscalls.libc.madvise, types.int32(types.int64, types.int64, types.int32)
 )
@@ -64,8 +66,13 @@ def read_spans(
     """
     maps, handle, table = files.maps, _BY_NAME if source is None else source.handle, _NO_MAPS
     order = _ALONE if len(spans) == 1 else (spans[:, FILE] << 36 | spans[:, START] >> 12).argsort()
+    held = _NONE_HELD
     if source is None:
         table = maps.table
+        if isinstance(files, HeldFiles) and files.rooms:
+            held, _alive = files.addresses(spans[:, : INODE + 1])
+            if None in _alive:
+                return False
     elif handle < 0:
         low, high = plan[0, OFFSET], (plan[:, OFFSET] + plan[:, BYTES]).max()
         source.prefetch(spans[:, START] + low, (spans[:, ROWS] - 1) * spans[:, STRIDE] + high - low)
@@ -75,7 +82,7 @@ def read_spans(
     outcomes = []
 
     def read(part: Ints) -> None:
-        job = files.names, files.starts, table, spans, part, plan, targets, handle, columns
+        job = files.names, files.starts, table, held, spans, part, plan, targets, handle, columns
         outcomes.append(maps.guard(_read, *job, least_kept) if guarded else _read(*job, least_kept))
 
     faults = _page_faults() if maps.passing else 0
@@ -111,7 +118,8 @@ def _map(files: FileList, spans: Ints) -> None:
     for file, span in {int(span[FILE]): span for span in spans}.items():
         if _would_map(maps.table[file], span):
             with contextlib.suppress(DataError), files.open(file) as source:
-                maps.consider(file, source, _has_short_runs(span))
+                if source.handle >= 0:
+                    maps.consider(file, source, _has_short_runs(span))
 
 
 @kernel
@@ -129,21 +137,22 @@ def _would_map(entry: Ints, span: Ints) -> bool:
 
 @kernel
 def _read(
-    names: Bytes, starts: Ints, maps: Ints, spans: Ints, order: Ints, plan: Ints, targets: Ints,
-    handle: int, columns: int, least_kept: int,
+    names: Bytes, starts: Ints, maps: Ints, held: Ints, spans: Ints, order: Ints, plan: Ints,
+    targets: Ints, handle: int, columns: int, least_kept: int,
 ) -> int:  # fmt: skip
     """Returns `_FAILED`, `_WOULD_MAP`, or how many rows came from mappings that are not kept."""
     scratch, fd = stack_space(_SCRATCH_BYTES), handle
     would_map, passed, low, high = False, 0, 0, 0  # the pages from low to high are to be let go
     for i in range(len(order)):
-        span, following = spans[order[i]], spans[order[min(i + 1, len(order) - 1)]]
+        k, after = order[i], order[min(i + 1, len(order) - 1)]
+        span, following, inflated = spans[k], spans[after], held[k] if len(held) else 0
         rows, stride, column, good = span[ROWS], span[STRIDE], span[COLUMN], True
         cells, homes = plan[column : column + columns], targets[column : column + columns]
         if fd == _BY_NAME:
             fd = syscalls.open_path(address_of(names) + starts[span[FILE]])
             if fd < 0:
                 return _FAILED
-        base = _address(maps, span, least_kept)
+        base = inflated or _address(maps, span, least_kept)
         for plane in range(span[PLANES]):
             start, first = span[START] + plane * span[PITCH], span[FIRST] + plane * rows
             if not base:
@@ -151,14 +160,15 @@ def _read(
                 continue
             ahead = span[PITCH]
             if plane + 1 == span[PLANES]:
-                ahead = _address(maps, following, least_kept) + following[START] - base - start
+                ahead = held[after] if inflated else _address(maps, following, least_kept)
+                ahead += following[START] - base - start
             _copy_rows(base + start, rows, stride, cells, homes, first, ahead)
-            if not maps[span[FILE], KEPT]:
+            if not inflated and not maps[span[FILE], KEPT]:
                 low = min(low, start) if high else start
                 high, passed = max(high, start + rows * stride), passed + rows
                 if high - low > _WINDOW_BYTES:
                     high = _let_go(base, low, high, span[SIZE])
-        if len(maps):
+        if len(maps) and not inflated:
             maps[span[FILE], READ] += span[PLANES] * rows * span[LENGTH]
             would_map |= _would_map(maps[span[FILE]], span)
         last = i + 1 == len(order) or following[FILE] != span[FILE] or not good

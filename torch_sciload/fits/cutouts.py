@@ -11,13 +11,16 @@ from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, logger, output_dtypes
 from ..core.errors import DataError, UsageError
 from ..core.files import Files
+from ..core.gather import Gather
+from ..core.held import HeldFiles
 from ..core.syscalls import Ints
 from .bands import BandsLike, find_bands, footprint_of
 from .catalog import Catalog, ClassesLike, Columns, ColumnsLike, named_columns
 from .joins import files_of_rows
-from .places import Floats, Grid, Listed, corners_of, extents, listed_centers, mark_beyond, z_order
+from .places import Floats, Grid, Listed, corners_of, extents, listed_centers, move_inside, z_order
 from .selectors import outputs_of
-from .stacks import Fill, Group, Layout, Stacks, overlap
+from .stacks import Cut, Fill, Group, Layout, Stacks, check_fill, fill_value
+from .wrapping import unwrapped
 
 if TYPE_CHECKING:
     from .coords import CoordsLike
@@ -105,14 +108,15 @@ class FitsCutoutDataset(SampleDataset):
         outputs = [*images, *named_columns(columns)]
         outputs += ["valid"] * valid + ["file", "corner_yx"] * provenance
         dtypes = output_dtypes(options.get("dtype"), outputs)
-        floats = frozenset(name for name, dtype in dtypes.items() if dtype.is_floating_point)
+        floats = frozenset(n for n in images if n in dtypes and dtypes[n].is_floating_point)
 
         self._bands = find_bands(files, images, bands, catalog, storage_options)
-        self._stacks = Stacks(
-            self._bands, channel_axis, band_fill, grid_tolerance, integer_fill, floats
-        )
+        self._bands.files = HeldFiles(self._bands.files, unwrapped)
+        check_fill("integer_fill", integer_fill, self._bands)
+        self._stacks = Stacks(self._bands, channel_axis, band_fill, grid_tolerance, floats)
+        self._gather = Gather(self._bands.files, len(self._bands.members), len(self.size))
         self.bands, self._skip = self._bands.names, options.get("on_error") == "skip"
-        self._first_files, self._sizes = self._bands.first_files(), np.array(self.size)
+        self._first_files, self._integer_fill = self._bands.first_files(), integer_fill
         table = None if catalog is None else Catalog(catalog, storage_options)
         self._on_sky = False
         self.rows: Ints | None = None
@@ -127,6 +131,7 @@ class FitsCutoutDataset(SampleDataset):
             mosaics, centers = self._centers(centers_yx, table, coords)
             self.rows = self._covered(mosaics, centers, table, drop_uncovered)
             self._places = Listed(mosaics[self.rows], centers[self.rows], self.size)
+        self._limits = self._shapes - self.size  # the last corner that is wholly inside
         self._columns = None
         if table is not None and self.rows is not None:
             self._columns = Columns(table, columns, self.rows, classes)
@@ -138,7 +143,7 @@ class FitsCutoutDataset(SampleDataset):
         """Note each mosaic's shape, tiles and WCS. One that is skipped has shape 0."""
         count, axes = len(self._bands.members), len(self.size)
         self._shapes, self._tiles = np.zeros((count, axes), np.int64), np.ones((count, axes), int)
-        self._wcs, self._digests = np.zeros((2, count), np.int64)
+        self._wcs = np.zeros(count, np.int64)
         self.skipped_files = skipped = dict[str, str]()
         at_once = threads.WAITING_THREADS if self._bands.files.remote else 1
         found: dict[int, Footprint | DataError] = {}
@@ -148,6 +153,9 @@ class FitsCutoutDataset(SampleDataset):
                 with Group(self._bands, mosaic) as group:
                     layout = self._stacks.layout(group)
                     shape, band = self._cut_shape(mosaic, layout), layout.first_band
+                    self._gather.learn(
+                        mosaic, self._stacks.parts(group, layout, self._cuts(layout))
+                    )
                     if matcher is not None and (file := group.files[band]):
                         found[mosaic] = footprint_of(file, self._bands.first_selectors[band])
             except DataError as error:
@@ -156,7 +164,6 @@ class FitsCutoutDataset(SampleDataset):
             image, rows = layout.first.images[band], (1,) * (axes - 1) + shape[-1:]
             self._tiles[mosaic] = ((image and image.tile_shape) or rows)[-axes:]
             self._shapes[mosaic], self._wcs[mosaic] = shape, layout.wcs
-            self._digests[mosaic] = layout.digest
 
         for mosaic in range(count):
             if mosaic % at_once == 0:
@@ -183,6 +190,13 @@ class FitsCutoutDataset(SampleDataset):
                     f"and the first has {layout.first.shape}. Select images on one pixel grid."
                 )
         return shape
+
+    def _cuts(self, layout: Layout) -> dict[str, Cut]:
+        cuts = {}
+        for name, stack in layout.stacks.items():
+            box = stack.shape[: -len(self.size)] + self.size
+            cuts[name] = Cut(box, box, slice(len(box) - len(self.size), len(box)))
+        return cuts
 
     def _centers(
         self, centers_yx: Any, table: Catalog | None, coords: "CoordsLike | None"
@@ -236,53 +250,68 @@ class FitsCutoutDataset(SampleDataset):
 
     def _read(self, indices: Ints, batch: Batch) -> None:
         mosaics, corners = self._places.at(indices)
-        beyond = np.empty(len(indices), np.bool_)
-        some = mark_beyond(mosaics, corners, self._sizes, self._shapes, beyond)
-
-        def read(mosaic: int, positions: Ints) -> None:
-            with Group(self._bands, mosaic) as group:
-                layout = self._stacks.layout(group)
-                if layout.digest != self._digests[mosaic]:
-                    self._check_unmoved(mosaic, layout)
-                own = corners.take(positions, 0)
-                edges = positions[beyond[positions]].tolist() if some else []
-                for name, stack in layout.stacks.items():
-                    starts, box = own, stack.shape[: -len(self.size)] + self.size
-                    if len(box) > len(self.size):
-                        starts = np.zeros((len(own), len(box)), np.int64)
-                        starts[:, -len(self.size) :] = own
-                    self._stacks.read(group, name, stack, starts, box, box, positions, edges, batch)
+        moved = np.empty_like(corners)  # a cutout at an edge is read from within, then shifted
+        at_edges = move_inside(mosaics, corners, self._limits, moved)
+        left = self._gather.read(batch, mosaics, moved)
+        if len(left) < len(indices):
+            self._stacks.widen(batch)
             if self._valid:
-                self._mark_valid(layout, positions, corners, edges, batch)
-
-        batch.each_group(mosaics, read)
+                shape = np.shape(batch.column(self.outputs[0]))
+                batch.assign("valid", None, np.broadcast_to(True, shape))
+        if len(left):
+            unread = np.full(len(indices), -1)
+            unread[left] = mosaics[left]
+            batch.each_group(
+                unread, lambda n, at: n < 0 or self._read_mosaic(n, corners, at, batch)
+            )
+        if at_edges:
+            moved[left] = corners[left]
+            self._fill_edges(mosaics, corners, corners - moved, batch)
         if self._columns is not None:
             self._columns.read(indices, batch)
         if self._provenance:
             batch.assign("file", None, self._first_files[mosaics])
             batch.assign("corner_yx", None, corners)
 
-    def _check_unmoved(self, mosaic: int, layout: Layout) -> None:
-        same_shape = list(self._cut_shape(mosaic, layout)) == self._shapes[mosaic].tolist()
-        if not same_shape or (self._on_sky and layout.wcs != self._wcs[mosaic]):
-            raise DataError(
-                f"{self._bands.path(mosaic)}: its shape or WCS has changed since the cutouts were "
-                "placed. Make the dataset again."
-            )
+    def _read_mosaic(self, mosaic: int, corners: Ints, positions: Ints, batch: Batch) -> None:
+        """The general way, which reads any mosaic, and explains what is wrong with one."""
+        with Group(self._bands, mosaic) as group:
+            layout = self._stacks.layout(group)
+            same_shape = list(self._cut_shape(mosaic, layout)) == self._shapes[mosaic].tolist()
+            if not same_shape or (self._on_sky and layout.wcs != self._wcs[mosaic]):
+                raise DataError(
+                    f"{self._bands.path(mosaic)}: its shape or WCS has changed since the cutouts "
+                    "were placed. Make the dataset again."
+                )
+            cuts, own = self._cuts(layout), corners[positions]
+            if not self._gather.knows(mosaic):
+                self._gather.learn(mosaic, self._stacks.parts(group, layout, cuts))
+            for name, stack in layout.stacks.items():
+                self._stacks.read(group, name, stack, cuts[name], own, positions, batch)
+        if self._valid:
+            box = cuts[self.outputs[0]].box
+            valid = np.empty((len(positions), len(layout.first.images), math.prod(box)), bool)
+            valid[...] = [[image is not None] for image in layout.first.images]
+            batch.assign("valid", positions, valid.reshape(-1, *self._stacks.sample_shape(box)))
 
-    def _mark_valid(
-        self, layout: Layout, positions: Ints, corners: Ints, edges: list[int], batch: Batch
-    ) -> None:
-        images, shape, _ = layout.first
-        box = shape[: -len(self.size)] + self.size
-        whole = np.empty((len(images), *box), bool)
-        whole.T[...] = [image is not None for image in images]
-        whole = whole.reshape(self._stacks.sample_shape(box))
-        batch.assign("valid", positions, np.broadcast_to(whole, (len(positions), *whole.shape)))
-        for position in edges:
-            inside = np.zeros(self.size, bool)
-            inside[overlap(corners[position].tolist(), shape[-len(self.size) :])] = True
-            batch.put("valid", position, whole & inside)
+    def _fill_edges(self, mosaics: Ints, corners: Ints, shifts: Ints, batch: Batch) -> None:
+        """Shift each cutout at an edge to its place, and fill what lies beyond its mosaic."""
+        lows, highs = (-corners).clip(0), np.minimum(self._shapes[mosaics] - corners, self.size)
+        edges = np.flatnonzero((highs - lows < self.size).any(1))
+        bounds = np.stack([lows, highs, lows + shifts, highs + shifts], 1)[edges].tolist()
+        for name in [*self._bands.selectors, *["valid"] * self._valid]:
+            samples = batch.column(name)
+            for position, (low, high, read_low, read_high) in zip(edges.tolist(), bounds):
+                if position not in batch.errors:
+                    sample = samples[position]
+                    inside = sample[..., *map(slice, read_low, read_high)].copy()
+                    sample.fill(self._edge_fill(name, sample.dtype))
+                    sample[..., *map(slice, low, high)] = inside
+
+    def _edge_fill(self, name: str, dtype: np.dtype[Any]) -> Any:
+        if dtype.kind in "iu":
+            return fill_value("integer_fill", self._integer_fill, name, dtype)
+        return np.nan if dtype.kind == "f" else False
 
     def origin(self, index: int) -> str:
         """A sample's file, its first pixel there, and its row."""

@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 from ..core.batch import Batch
 from ..core.dataset import logger
 from ..core.errors import DataError
+from ..core.gather import Gather
+from ..core.held import HeldFiles
 from ..core.syscalls import Ints
 from .grids import WCS_KEYWORD
 from .keywords import Keyword
 from .layout import MOST_IMAGE_BYTES
 from .samples import FileReader
-from .stacks import Group, Layout, Stacks
+from .stacks import Cut, Group, Layout, Stacks
+from .wrapping import unwrapped
 
 _SMALL_BYTES = 1 << 19  # up to this, an extra copy costs less than Python does for a file
 
@@ -31,6 +34,9 @@ class ObjectReader:
     ) -> None:
         self._stacks, self._keywords, self._axes = stacks, keywords, plane_axes
         self._bands = bands = stacks.bands
+        if plane_axes is not None:
+            bands.files = HeldFiles(bands.files, unwrapped)
+        self._gather = Gather(bands.files, len(bands.members))
         self.counts = np.ones(len(bands.members), np.int64)  # of each group's samples
         self._bulk = plane_axes is None and not bands.files.remote
         self._small = self._bulk  # as the last sample was
@@ -84,6 +90,11 @@ class ObjectReader:
         """Put plane ``planes[k]`` of group ``groups[k]`` at position ``k``."""
         if self._small:
             groups = np.where(self._read_in_bulk(groups, batch), -1, groups)
+        elif self._axes is not None and not self._keywords:
+            if not len(left := self._gather.read(batch, groups, planes[:, None].copy())):
+                return
+            groups, unread = np.full_like(groups, -1), groups[left]
+            groups[left] = unread
 
         def read(number: int, positions: Ints) -> None:
             if number >= 0:
@@ -100,19 +111,23 @@ class ObjectReader:
                 f"{self._bands.path(group.number)}: the number of its planes has changed. Make "
                 "the dataset again."
             )
+        cuts = {}
         for name, stack in layout.stacks.items():
             shape = stack.shape[-self._axes :] if self._axes else stack.shape
-            starts = np.zeros((len(planes), len(stack.shape)), np.int64)
-            if outer := len(stack.shape) - len(shape):
-                starts.T[:outer] = np.unravel_index(planes, leading)
+            outer = len(stack.shape) - len(shape)
             nbytes += math.prod(shape) * stack.dtype.itemsize
             if nbytes > MOST_IMAGE_BYTES:
                 raise DataError(
                     f"{self._bands.path(group.number)}: a sample takes {nbytes:,} bytes, past the "
                     f"limit of {MOST_IMAGE_BYTES >> 30} GiB. Use FitsCutoutDataset."
                 )
-            box = (1,) * outer + shape
-            self._stacks.read(group, name, stack, starts, box, shape, positions, [], batch)
+            cuts[name] = cut = Cut(shape, (1,) * outer + shape, slice(0, outer))
+            places = np.empty((len(planes), outer), np.int64)
+            if outer:
+                places.T[...] = np.unravel_index(planes, leading)
+            self._stacks.read(group, name, stack, cut, places, positions, batch)
+        if self._axes is not None and not self._gather.knows(group.number):
+            self._gather.learn(group.number, self._stacks.parts(group, layout, cuts))
         self._small = nbytes <= _SMALL_BYTES and self._bulk
         band = layout.first_band
         file = group.files[band]

@@ -11,7 +11,6 @@ from ..core.jit import kernel
 from ..core.syscalls import Ints
 
 Floats = NDArray[np.float64]
-Bools = NDArray[np.bool_]
 
 
 class Listed:
@@ -59,14 +58,13 @@ def corners_of(centers: Floats, size: tuple[int, ...]) -> Floats:
 
 
 @kernel
-def mark_beyond(mosaics: Ints, corners: Ints, size: Ints, shapes: Ints, beyond: Bools) -> bool:
-    """Note whether each cutout reaches beyond its mosaic. Returns whether any does."""
+def move_inside(mosaics: Ints, corners: Ints, limits: Ints, moved: Ints) -> bool:
+    """Bring each corner between 0 and its mosaic's limit. Returns whether any was not."""
     some = False
     for k in range(len(mosaics)):
-        beyond[k] = False
-        for axis in range(len(size)):
-            if not 0 <= corners[k, axis] <= shapes[mosaics[k], axis] - size[axis]:
-                beyond[k] = some = True
+        for axis in range(corners.shape[1]):
+            moved[k, axis] = min(max(corners[k, axis], 0), limits[mosaics[k], axis])
+            some |= not 0 <= corners[k, axis] <= limits[mosaics[k], axis]
     return some
 
 

@@ -10,7 +10,8 @@ from ..core import buffers
 from ..core.batch import Batch
 from ..core.boxes import Boxes
 from ..core.errors import DataError, UsageError
-from ..core.source import Source, Stamp, address
+from ..core.gather import Part
+from ..core.source import Stamp, address
 from ..core.syscalls import Ints
 from .bands import Bands, footprint_of, has_hdu
 from .grids import wcs_checksum
@@ -23,6 +24,7 @@ Shape = tuple[int, ...]
 
 _MOST_LAYOUTS = 2048
 _PROBED = 16
+_NARROW = "\0"  # before an output's name, for its values as they are stored
 
 
 class _GridError(DataError):
@@ -43,7 +45,6 @@ class Layout(NamedTuple):
     stamps: list[Stamp]
     stacks: dict[str, Stack]
     wcs: int  # a checksum of the first output's WCS cards
-    digest: int  # a hash of that and the shapes
 
     @property
     def first(self) -> Stack:
@@ -54,6 +55,20 @@ class Layout(NamedTuple):
     def first_band(self) -> int:
         """The first band that is not missing."""
         return next(band for band, image in enumerate(self.first.images) if image)
+
+
+class Cut(NamedTuple):
+    """How samples are cut from an output's images.
+
+    Attributes:
+        shape: That of a sample, in one band.
+        box: The same, with as many axes as the image.
+        moving: The axes along which samples lie apart.
+    """
+
+    shape: Shape
+    box: Shape
+    moving: slice
 
 
 class Group:
@@ -90,7 +105,6 @@ class Stacks:
 
     Args:
         band_fill: What a missing band holds. With None, one is an error.
-        integer_fill: What integer outputs hold beyond an edge.
         grid_tolerance: How many pixels apart two bands may put one place on the sky.
         floats: The outputs that will be converted to floats, and so can be NaN beyond an edge.
     """
@@ -101,15 +115,11 @@ class Stacks:
         channel_axis: bool,
         band_fill: Fill | None,
         grid_tolerance: float,
-        integer_fill: Fill = 0,
         floats: frozenset[str] = frozenset(),
     ) -> None:
-        for option, fill in ("band_fill", band_fill), ("integer_fill", integer_fill):
-            if isinstance(fill, Mapping) and (unknown := fill.keys() - bands.selectors.keys()):
-                raise UsageError(f"{option} names {unknown}. Choose from {list(bands.selectors)}.")
+        check_fill("band_fill", band_fill, bands)
         self.bands, self._channel_axis, self._floats = bands, channel_axis, floats
-        self._band_fill, self._integer_fill = band_fill, integer_fill
-        self._tolerance, self._kept = grid_tolerance, Kept()
+        self._band_fill, self._tolerance, self._kept = band_fill, grid_tolerance, Kept()
         self._layouts: dict[int, Layout] = {}
         self._agreed: set[int] = set()  # hashes of the checksums of WCSs that were found to agree
         if bands.names is not None and not bands.in_hdus:
@@ -142,8 +152,7 @@ class Stacks:
             self._check_grids(group, next(iter(hdus.values())), checksums)
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            digest = hash((checksums[0], *(stack.shape for stack in stacks.values())))
-            layout = self._layouts[group.number] = Layout(stamps, stacks, checksums[0], digest)
+            layout = self._layouts[group.number] = Layout(stamps, stacks, checksums[0])
         return layout
 
     def _hdus(self, group: Group, name: str) -> list[Hdu | None]:
@@ -211,60 +220,71 @@ class Stacks:
         return (1, *shape) if self._channel_axis and len(shape) == 2 else shape
 
     def read(
-        self,
-        group: Group,
-        name: str,
-        stack: Stack,
-        starts: Ints,
-        box: Shape,
-        shape: Shape,
-        positions: Ints,
-        edges: list[int],
+        self, group: Group, name: str, stack: Stack, cut: Cut, places: Ints, positions: Ints,
         batch: Batch,
-    ) -> None:
-        """Read a ``box`` at each of ``starts``, as an array of ``shape`` in each band.
-
-        ``edges`` are those of ``positions`` whose boxes reach beyond the image.
-        """
-        shape, dtype = self.sample_shape(shape), stack.dtype
-        if (block := batch.block(name, shape, dtype)) is None:  # unlike the batch's first sample
-            slots: Any = {p: batch.slot(name, p, shape, dtype) for p in positions.tolist()}
-            addresses = np.fromiter(map(address, slots.values()), np.int64)
-        else:
-            slots, addresses = block, batch.addresses(name, positions, shape, dtype)
-        edge_fill = np.nan
-        if edges and dtype.kind != "f":
-            edge_fill = _exactly("integer_fill", self._integer_fill, name, dtype)
-        for position in edges:
-            slots[position].fill(edge_fill)
+    ) -> None:  # fmt: skip
+        """Read an output at ``places`` along the moving axes. Beyond an edge, nothing is set."""
+        starts = np.zeros((len(places), len(cut.box)), np.int64)
+        starts[:, cut.moving] = places
+        addresses = batch.addresses(name, positions, self.sample_shape(cut.shape), stack.dtype)
         for band, (file, image) in enumerate(zip(group.files, stack.images)):
             if file is None or image is None:
-                fill = _exactly("band_fill", self._band_fill, name, dtype)
-                for position in positions.tolist():
-                    slots[position][band] = fill
-            elif image.dtype == dtype:
-                targets = addresses + band * math.prod(box) * dtype.itemsize if band else addresses
-                self._kept.read(image, file.source, Boxes(starts, box, targets), batch.threads)
+                values = [fill_value("band_fill", self._band_fill, name, stack.dtype)] * len(places)
+            elif image.dtype == stack.dtype:
+                targets = addresses + band * math.prod(cut.box) * stack.dtype.itemsize
+                self._kept.read(image, file.source, Boxes(starts, cut.box, targets), batch.threads)
+                continue
             else:
-                values = _read_apart(file.source, image, starts, box, batch.threads)
-                for position, start, value in zip(positions.tolist(), starts.tolist(), values):
-                    inside = overlap(start, image.shape) if edges else ...
-                    slots[position].reshape(-1, *box)[band][inside] = value[inside]
+                values = apart = np.zeros((len(places), *cut.shape), image.dtype)
+                targets = np.arange(len(places)) * apart.strides[0] + address(apart)
+                self._kept.read(image, file.source, Boxes(starts, cut.box, targets), batch.threads)
+            samples = batch.column(name)
+            for position, value in zip(positions.tolist(), values):
+                samples[position].reshape(-1, *cut.shape)[band] = value
+
+    def parts(self, group: Group, layout: Layout, cuts: Mapping[str, Cut]) -> list[Part]:
+        """A group as `Gather` knows it, or nothing if its values are not stored as they are read.
+
+        Moving axes that come first count as one. Integers that are to be floats are left for
+        `widen`.
+        """
+        parts = []
+        for name, (images, array, dtype) in layout.stacks.items():
+            shape, box, moving = cuts[name]
+            if outer := len(box) - len(shape):
+                array, box = (math.prod(array[:outer]), *shape), (1, *shape)
+            axis = moving.start if moving.start < moving.stop else None
+            if name in self._floats and images[0] and images[0].dtype != dtype:
+                name, dtype = _NARROW + name, images[0].dtype
+            for file, image in zip(group.files, images):
+                if not (file and image and image.dtype == dtype and (stored := _stored(image))):
+                    return []
+                output = name, self.sample_shape(shape), dtype
+                parts.append(Part(*output, file.source, stored[0], array, box, axis, *stored[1:]))
+        return parts
+
+    def widen(self, batch: Batch) -> None:
+        """Finish what `Gather` has read."""
+        for name in self._floats:
+            if isinstance(narrow := batch.column(_NARROW + name), np.ndarray):
+                wide = buffers.empty(narrow.shape, np.result_type(narrow, np.float32))
+                wide[...] = narrow
+                batch.adopt(name, wide)
 
 
-def overlap(start: list[int], shape: Shape) -> tuple[slice, ...]:
-    """The part of a box at ``start`` that lies within an array of ``shape``."""
-    return tuple(slice(max(0, -at), max(0, length - at)) for at, length in zip(start, shape))
+def _stored(image: Image) -> tuple[int, int, int] | None:
+    plain = image.tile_shape is None and not image._scaled
+    return (image._start, image._width, image._flip) if plain else None
 
 
-def _read_apart(source: Source, image: Image, starts: Ints, box: Shape, threads: int) -> Any:
-    values = buffers.empty((len(starts), *box), image.dtype, scratch=True)
-    addresses = np.arange(len(starts)) * values.strides[0] + address(values)
-    image.read(source, Boxes(starts, box, addresses), threads)
-    return values
+def check_fill(option: str, fill: Fill | None, bands: Bands) -> None:
+    """Raise if a fill names an output that is no image."""
+    if isinstance(fill, Mapping) and (unknown := fill.keys() - bands.selectors.keys()):
+        raise UsageError(f"{option} names {unknown}. Choose from {list(bands.selectors)}.")
 
 
-def _exactly(option: str, fill: Fill | None, name: str, dtype: np.dtype[Any]) -> Any:
+def fill_value(option: str, fill: Fill | None, name: str, dtype: np.dtype[Any]) -> Any:
+    """What a fill is for one output, which must hold it exactly."""
     default = np.nan if dtype.kind == "f" else 0
     value: Any = fill.get(name, default) if isinstance(fill, Mapping) else fill
     if dtype.kind != "f" and not (

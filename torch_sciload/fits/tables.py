@@ -11,6 +11,7 @@ from ..core.batch import Batch, Column
 from ..core.dataset import Options, SampleDataset, check_choice, logger, output_dtypes
 from ..core.errors import DataError, UsageError
 from ..core.files import Files, find_files
+from ..core.held import HeldFiles
 from ..core.jit import address_of, copy_bytes, kernel
 from ..core.labels import Labels, LabelsLike
 from ..core.source import Source
@@ -22,6 +23,7 @@ from .fields import BadCell, column_names, fields_of, table_size
 from .hdus import FITS, FitsFile, Hdu
 from .keywords import Header, keywords_of
 from .selectors import Selector, checked
+from .wrapping import unwrapped
 
 Columns = str | Sequence[str] | Mapping[str, str] | None
 
@@ -77,7 +79,8 @@ class FitsTableDataset(SampleDataset):
         **options: Unpack[Options],
     ) -> None:
         check_choice("samples", samples, ["rows", "files"])
-        self.files = found = find_files(files, FITS, storage_options)
+        found = find_files(files, FITS, storage_options)
+        self.files = found = HeldFiles(found, unwrapped) if samples == "rows" else found
         self._hdu, self._whole, self._nulls = checked(hdu), samples == "files", _fills(nulls)
         self._labels = None if labels is None else Labels(labels, found)
         self.classes = None if self._labels is None else self._labels.classes
