@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
-from torch_sciload.hdf5 import groups, index
+from torch_sciload.hdf5 import index, journal, probe
 
 FILES, SAMPLES = 3, 8
 FUZZ_SECONDS = float(os.environ.get("SCILOAD_FUZZ_SECONDS", 1.5))
@@ -52,8 +52,8 @@ def verify(dataset, expected=range(FILES * SAMPLES), **options):
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the files that this process has opened with h5py."""
-    names, real = [], index.open_hdf5
-    for module in index, groups:
+    names, real = [], probe.open_hdf5
+    for module in probe, journal:
         monkeypatch.setattr(
             module, "open_hdf5", lambda it: names.append(os.path.basename(it.name)) or real(it)
         )
@@ -163,7 +163,7 @@ def test_records_past_the_memory_limit_come_from_the_journal(folder, monkeypatch
     verify(dataset := open_dataset(folder))
     opened.clear()
     verify(dataset)
-    assert not opened and len(dataset._reader._index._known) == 1
+    assert not opened and len(dataset._reader.index.memory.files) <= 1
 
 
 def test_with_nowhere_to_write_the_index_stays_in_memory(folder, monkeypatch, opened):

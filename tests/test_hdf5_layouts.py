@@ -263,7 +263,7 @@ def test_each_chunk_is_decoded_once_a_batch(path, monkeypatch):
         file.create_dataset("flat", data=values, chunks=(1, 2, 100), compression="gzip")
         file["a/own"] = file["b/own"] = 1
     decode, counts = filters.decode_chunks, []
-    monkeypatch.setattr(filters, "decode_chunks", lambda *a: counts.append(len(a[1])) or decode(*a))
+    monkeypatch.setattr(filters, "decode_chunks", lambda *a: counts.append(len(a[0])) or decode(*a))
     for fields, chunks in [
         ({"x": "tall"}, 4),
         ({"x": "flat"}, 4),

@@ -337,7 +337,7 @@ def test_a_broken_triple_is_explained(tmp_path):
     with pytest.raises(sl.UsageError, match="not rows"):
         dataset.write_sample_list(tmp_path / "list.txt")
     np.save(path, inputs[:5])
-    with pytest.raises(sl.DataError, match="params.npy: its shape has changed"):
+    with pytest.raises(sl.DataError, match="params.npy: the file now has 5 rows"):
         dataset[0]
     with pytest.raises(sl.DataError, match=r"\[6, 6, 5\] rows"):
         sl.JagDataset(tmp_path)

@@ -1,11 +1,10 @@
 """Chunked datasets: the table of where their chunks lie, and reading boxes by it."""
 
-import dataclasses
 import math
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import h5py
@@ -15,173 +14,192 @@ from h5py import h5d
 from ..core import buffers, threads
 from ..core.boxes import Boxes, read_blocks
 from ..core.errors import DataError
-from ..core.source import Source, address
+from ..core.jit import array_at, kernel
+from ..core.source import address
 from ..core.syscalls import Bytes, Ints
 from . import filters
-from .fields import MOST_BYTES, Kind, Plan
+from .fields import MOST_BYTES, Kind, Plan, Shape
 from .files import is_versioned
+from .located import Located
 
 KEPT_BYTES = 64 << 20
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
+_OFFSET, _SIZE, _SAMPLE = 1, 2, 5  # columns of an entry
 
 
-def describe(dataset: Any, creation: Any, kind: Kind, base: int) -> tuple[Kind, bytes] | None:
-    """A dataset's kind and chunk table, or None if only h5py can read it.
-
-    The table is the ascending numbers of the written chunks, then each one's offset, stored size
-    and filter mask, all as int64.
-    """
+def describe(dataset: Any, creation: Any, kind: Kind, base: int) -> Kind | None:
+    """A dataset's kind with its chunks, filters and fill value; None if only h5py can read it."""
     pipeline = [creation.get_filter(k) for k in range(creation.get_nfilters())]
-    grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks)]
-    if math.prod(dataset.chunks) * kind.itemsize > MOST_BYTES or math.prod(grid) >> 62:
+    steps: Any = tuple(filters.step_of(number, values) for number, _, values, _ in pipeline)
+    shape, chunks = dataset.shape, dataset.chunks
+    if math.prod(chunks) * kind.itemsize > MOST_BYTES or math.prod(_grid(shape, chunks)) >> 40:
         raise DataError(
-            f"its shape {dataset.shape} in chunks of {dataset.chunks} is past the limits of "
-            f"{MOST_BYTES >> 30} GiB a chunk and 2**62 chunks. Check the file."
+            f"its shape {shape} in chunks of {chunks} is past the limits of "
+            f"{MOST_BYTES >> 30} GiB a chunk and 2**40 chunks. Check the file."
         )
     own_fill = creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
     own_fill &= creation.get_fill_time() != h5d.FILL_TIME_NEVER
     if (
-        any(number not in filters.KNOWN for number, *_ in pipeline)
+        None in steps
         or not hasattr(dataset.id, "chunk_iter")
         or (base and h5py.version.hdf5_version_tuple < (1, 14, 6))  # offsets may lack ``base``
         or (own_fill and (kind.heap or dataset.dtype.shape))
     ):
         return None
-    found: list[Any] = []
-    dataset.id.chunk_iter(found.append)
-    corners = np.array([chunk[0] for chunk in found], np.int64).reshape(len(found), len(grid))
-    entries = np.array([(c.byte_offset, c.size, c.filter_mask) for c in found], np.int64)
-    if not ((corners >= 0) & (corners < dataset.shape)).all():
-        raise DataError("its table has a chunk outside the array. Get a whole copy of the file.")
-    numbers = corners // dataset.chunks @ [math.prod(grid[k + 1 :]) for k in range(len(grid))]
-    order = numbers.argsort()
-    if not np.diff(numbers[order]).all():
-        raise DataError("its table of chunks lists one twice. Get a whole copy of the file.")
     fill = np.array(dataset.fillvalue, dataset.dtype).tobytes() if own_fill else b""
-    steps = tuple((number, values[0] if values else 0) for number, _, values, _ in pipeline)
-    kind = kind._replace(storage="chunked", chunks=dataset.chunks, filters=steps, fill=fill.hex())
-    return kind, numbers[order].tobytes() + entries[order].tobytes()
+    return kind._replace(storage="chunked", chunks=chunks, filters=steps, fill=fill.hex())
 
 
-@dataclasses.dataclass(slots=True)
+def table(identifier: Any, shape: Shape, chunks: Shape) -> bytes:
+    """The written chunks in ascending order, as int64: number, offset, size and filter mask."""
+    flat: list[int] = []
+    identifier.chunk_iter(lambda it: flat.extend((it[2], it[3], it[1], *it[0])))
+    listed = np.array(flat, np.int64).reshape(-1, 3 + len(shape))
+    rows = np.empty((len(listed), 4), np.int64)
+    if not _number(listed, np.array([shape, chunks], np.int64), rows):
+        rows = rows[rows[:, 0].argsort()]
+        if rows[0, 0] < 0 or not np.diff(rows[:, 0]).all():
+            raise DataError(
+                "its table has a chunk twice, or outside the array. Get a whole copy of the file."
+            )
+    return rows.tobytes()
+
+
+def _grid(shape: Shape, chunks: Shape) -> list[int]:
+    return [-(-size // chunk) for size, chunk in zip(shape, chunks)]
+
+
 class Chunked:
-    """One chunked dataset of an open file.
+    """A chunked field of some samples, as one array whose first axis stands for their tables.
 
-    Attributes:
-        shape: With any axis of rows.
-        key: If a chunk serves several samples or fields, what it is kept under within its file.
+    Args:
+        tables: The address of each sample's `table`, after its length.
+        shared: Whether a chunk may serve other samples or fields, and so is worth keeping.
     """
 
-    source: Source
-    plan: Plan
-    shape: tuple[int, ...]
-    table: Ints
-    key: Hashable
-    _held: dict[int, list[Bytes]] = dataclasses.field(default_factory=dict)
+    def __init__(self, samples: Located, plan: Plan, tables: Ints, shared: bool) -> None:
+        self._samples, self._plan, self._tables, self._shared = samples, plan, tables, shared
+        self._held: dict[int, dict[Any, Bytes]] = {}
 
-    def read(self, boxes: Boxes, thread_count: int) -> None:
-        """Fill the boxes, which lie within the dataset. Each chunk is decoded once."""
-        kind = self.plan.kind
-        if boxes.shape[1:] == kind.chunks[1:] == self.shape[1:]:
-            height = 1 if kind.stacked else self.shape[0]
-            if boxes.shape[0] == kind.chunks[0] == height and self.key is None:
-                if self._read_whole_chunks(boxes, thread_count):
-                    return
-            elif kind.stacked and not kind.filters and self._read_unfiltered(boxes, thread_count):
-                return
-        keep = self.key is not None and is_versioned(self.source)
+    def read(self, addresses: Ints) -> None:
+        """Read each sample's box to its address. Each chunk is decoded once."""
+        samples, plan, kind = self._samples, self._plan, self._plan.kind
+        everyone = np.arange(count := len(addresses))
+        if plan.box == kind.shape == kind.chunks[kind.stacked :]:  # one chunk holds a sample
+            height = kind.chunks[0] if kind.stacked else 1
+            numbers = samples.places // height if kind.stacked else np.zeros(count, np.int64)
+            entries = self._find(everyone, numbers)
+            if not kind.filters and (entries[:, _SIZE] == height * plan.nbytes).all():
+                offsets = entries[:, _OFFSET] + samples.places % height * plan.nbytes
+                return samples.read_runs(
+                    offsets, np.full(count, plan.nbytes), addresses, plan.width
+                )
+            if not self._shared and len(set(samples.indices.tolist())) == count:
+                self._announce(entries)
+                cost, pieces = count * plan.nbytes * threads.DECODE_COST, 4 * samples.threads
+                return threads.run(
+                    lambda some: self._decode(entries[some], addresses[some], plan.nbytes),
+                    threads.split(count, cost, pieces if samples.threads > 1 else 1),
+                    samples.threads,
+                )
+        shape = (int(samples.places.max()) + 1,) * kind.stacked + kind.shape
+        starts = np.empty((count, 1 + len(shape)), np.int64)
+        starts[:, 0], starts[:, 1] = samples.units.searchsorted(samples.units), samples.places
+        starts[:, 1 + kind.stacked :] = plan.starts
+        boxes = Boxes(starts, (1,) * (1 + kind.stacked) + plan.box, addresses)
+        each = math.prod(_grid(shape, kind.chunks))
+
+        def decode(numbers: Ints, needed: Ints, out: Bytes) -> Ints:
+            entries, size = self._find(*np.divmod(numbers, each)), out.shape[1]
+            if self._shared:
+                return self._decode_kept(entries, size)
+            self._decode(entries, targets := np.arange(len(out)) * size + address(out), size)
+            return targets
+
+        def announce(numbers: Ints) -> None:
+            self._announce(self._find(*np.divmod(numbers, each)))
+
         read_blocks(
-            self.shape, kind.chunks, kind.itemsize, boxes,
-            self._decode_kept if keep else self._decode_group,
-            padded=True, thread_count=thread_count,
-            announce=self._announce if self.source.handle < 0 else None,
+            (count, *shape), (1, *kind.chunks), kind.itemsize, boxes, decode, padded=True,
+            thread_count=samples.threads, announce=announce if samples.remote else None,
         )  # fmt: skip
 
-    def _find(self, numbers: Ints) -> tuple[Ints, Any]:
-        """The entries of the chunks that were written, and which those are; None for all."""
-        count = len(self.table) // 4
-        listed, entries = self.table[:count], self.table[count : 4 * count].reshape(count, 3)
-        if count == math.prod(-(-a // b) for a, b in zip(self.shape, self.plan.kind.chunks)):
-            return entries.take(numbers, 0), None
-        places = listed.searchsorted(numbers)
-        written = places < listed.searchsorted(numbers, "right")
-        return entries[places[written]], None if written.all() else written
+    def _find(self, members: Ints, numbers: Ints) -> Ints:
+        """The `filters.decode_chunks` entry of a chunk of each of these samples."""
+        entries = np.empty((len(numbers), 6), np.int64)
+        _search(self._tables, self._samples.handles, members, numbers, entries)
+        return entries
 
-    def _announce(self, numbers: Ints) -> None:
-        entries, _ = self._find(numbers)
-        self.source.prefetch(entries[:, 0], entries[:, 1])
+    def _announce(self, entries: Ints) -> None:
+        if self._samples.remote:
+            written = entries[entries[:, _SIZE] >= 0]
+            self._samples.prefetch(written[:, _OFFSET], written[:, _SIZE], written[:, _SAMPLE])
 
-    def _read_whole_chunks(self, boxes: Boxes, thread_count: int) -> bool:
-        """Decode each box, which is one chunk, in place. False if a chunk is wanted twice."""
-        numbers, size = boxes.starts[:, 0], self.plan.nbytes
-        if len(set(numbers.tolist())) < len(numbers):
-            return False
-        if self.source.handle < 0:
-            self._announce(numbers)
-
-        def read(some: slice) -> None:
-            self._decode(numbers[some], boxes.addresses[some], size)
-
-        cost = len(numbers) * size * (threads.DECODE_COST if self.plan.kind.filters else 1)
-        pieces = 4 * thread_count if thread_count > 1 else 1  # chunks differ in cost
-        threads.run(read, threads.split(len(numbers), cost, pieces), thread_count)
-        return True
-
-    def _read_unfiltered(self, boxes: Boxes, thread_count: int) -> bool:
-        """Read rows out of larger chunks. False if some chunk is absent or of the wrong size."""
-        plan, height = self.plan, self.plan.kind.chunks[0]
-        numbers, within = np.divmod(boxes.starts[:, 0], height)
-        entries, written = self._find(numbers)
-        if written is not None or (entries[:, 1] != height * plan.nbytes).any():
-            return False
-        offsets, sizes = entries[:, 0] + within * plan.nbytes, np.full(len(numbers), plan.nbytes)
-
-        def read(piece: slice) -> None:
-            self.source.read_runs(offsets[piece], sizes[piece], boxes.addresses[piece], plan.width)
-
-        pieces = threads.split(len(sizes), len(sizes) * plan.nbytes, thread_count)
-        threads.run(read, pieces, thread_count)
-        return True
-
-    def _decode_group(self, numbers: Ints, needed: Ints, out: Bytes) -> None:
-        start, size = address(out), out.shape[1]
-        self._decode(numbers, np.arange(start, start + size * len(numbers), size), size)
-
-    def _decode_kept(self, numbers: Ints, needed: Ints, out: Bytes) -> Ints:
-        subject = self.source.name, self.source.stamp, self.key
-        size = out.shape[1]
-        arrays = _kept.find(subject, numbers.tolist())
-        if missing := [k for k, array in enumerate(arrays) if array is None]:
-            fresh = [buffers.empty((size,), np.uint8, scratch=True) for _ in missing]
-            self._decode(numbers[missing], np.array(list(map(address, fresh))), size)
-            _kept.store(subject, numbers[missing].tolist(), fresh)
-            for k, array in zip(missing, fresh):
-                arrays[k] = array
+    def _decode_kept(self, entries: Ints, size: int) -> Ints:
+        """The address of each chunk's values, decoding only those that the process lacks."""
+        kind, listed = self._plan.kind, entries.tolist()
+        alike = kind.filters, kind.fill, size, self._plan.width
+        sources = [self._samples.source(entry[_SAMPLE]) for entry in listed]
+        keys = [(it.name, it.stamp, entry[_OFFSET], alike) for it, entry in zip(sources, listed)]
+        arrays = _kept.find(keys)
+        if missing := {key: k for k, key in enumerate(keys) if key not in arrays}:
+            fresh = {key: buffers.empty((size,), np.uint8, scratch=True) for key in missing}
+            targets = np.array(list(map(address, fresh.values())))
+            self._decode(entries[list(missing.values())], targets, size)
+            _kept.store({key: fresh[key] for key, k in missing.items() if is_versioned(sources[k])})
+            arrays |= fresh
         self._held[threading.get_ident()] = arrays  # until this thread has copied from them
-        return np.array([address(array) for array in arrays])
+        return np.array([address(arrays[key]) for key in keys])
 
-    def _decode(self, numbers: Ints, targets: Ints, size: int) -> None:
-        kind, source = self.plan.kind, self.source
-        entries, written = self._find(numbers)
-        if written is not None:
-            blank = np.frombuffer(bytes.fromhex(kind.fill) or bytes(kind.itemsize), np.uint8)
-            blank = blank.reshape(-1, self.plan.width)[:, ::-1].ravel()
-            filters.fill_chunks(targets[~written], size, blank)
-            numbers, targets = numbers[written], targets[written]
+    def _decode(self, entries: Ints, targets: Ints, size: int) -> None:
+        plan = self._plan
         # A filter may enlarge what it cannot shrink, though not by this much.
         spare = buffers.empty((2, size + size // 4 + 1024), np.uint8, scratch=True)
         failed, how = filters.decode_chunks(
-            source.handle, entries, self.plan.filters, targets, size, self.plan.width, spare,
-            np.empty(2, np.int64),
-        )  # fmt: skip
-        if how == filters.UNREAD:
-            raise source.failure(int(entries[failed, 0]) + int(entries[failed, 1]))
+            entries, plan.filters, plan.fill, targets, size, plan.width, spare
+        )
         if how:
+            number, offset, length, _, _, sample = entries[failed].tolist()
+            if how == filters.UNREAD:
+                raise self._samples.source(sample).failure(offset + length)
             cause = "fails its checksum" if how == filters.MISMATCH else "cannot be decompressed"
             raise DataError(
-                f"chunk {numbers[failed]:,}, at byte {entries[failed, 0]:,}, {cause}. "
-                "Get a whole copy of the file."
+                f"chunk {number:,}, at byte {offset:,}, {cause}. Get a whole copy of the file."
             )
+
+
+@kernel
+def _number(listed: Ints, sizes: Ints, rows: Ints) -> bool:
+    """Number chunks by their corners, or -1 if outside. True if all are inside, and ascend."""
+    ascending, last = True, -1
+    for k in range(len(listed)):
+        number, inside = 0, True
+        for axis in range(sizes.shape[1]):
+            size, chunk, corner = sizes[0, axis], sizes[1, axis], listed[k, 3 + axis]
+            number = number * ((size + chunk - 1) // chunk) + corner // chunk
+            inside &= 0 <= corner < size
+        rows[k, 0] = number if inside else -1
+        rows[k, 1], rows[k, 2], rows[k, 3] = listed[k, 0], listed[k, 1], listed[k, 2]
+        ascending, last = ascending and rows[k, 0] > last, rows[k, 0]
+    return ascending
+
+
+@kernel
+def _search(tables: Ints, handles: Ints, members: Ints, numbers: Ints, entries: Ints) -> None:
+    for k in range(len(numbers)):
+        at, number = tables[members[k]], numbers[k]
+        rows = array_at(at + 8, array_at(at, 1, np.int64)[0] >> 3, np.int64)
+        count = len(rows) >> 2
+        low, high = 0, min(count, number + 1)
+        if high > number and rows[4 * number] == number:  # as when every chunk is written
+            low = high = number
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if rows[4 * middle] < number else (low, middle)
+        written = low < count and rows[4 * low] == number
+        for column in range(1, 4):
+            entries[k, column] = rows[4 * low + column] if written else -1
+        entries[k, 0], entries[k, 4], entries[k, 5] = number, handles[members[k]], members[k]
 
 
 class _Kept:
@@ -191,18 +209,17 @@ class _Kept:
         self._chunks: OrderedDict[Hashable, Bytes] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
-    def find(self, subject: Hashable, numbers: list[int]) -> list[Any]:
+    def find(self, keys: Sequence[Hashable]) -> dict[Any, Bytes]:
         with self._lock:
-            found = [self._chunks.get((subject, number)) for number in numbers]
-            for number, array in zip(numbers, found):
-                if array is not None:
-                    self._chunks.move_to_end((subject, number))
+            found = {key: self._chunks[key] for key in keys if key in self._chunks}
+            for key in found:
+                self._chunks.move_to_end(key)
         return found
 
-    def store(self, subject: Hashable, numbers: list[int], arrays: list[Bytes]) -> None:
+    def store(self, arrays: dict[Any, Bytes]) -> None:
         with self._lock:
-            for number, array in zip(numbers, arrays):
-                if self._chunks.setdefault((subject, number), array) is array:
+            for key, array in arrays.items():
+                if self._chunks.setdefault(key, array) is array:
                     self._bytes += len(array) + _ENTRY_BYTES
             while self._bytes > KEPT_BYTES:
                 self._bytes -= len(self._chunks.popitem(last=False)[1]) + _ENTRY_BYTES

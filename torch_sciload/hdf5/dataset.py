@@ -1,5 +1,7 @@
 """Samples from HDF5 files: rows of stacked arrays, groups, or whole files."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
@@ -9,13 +11,16 @@ from numpy.typing import ArrayLike
 from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, check_choice
 from ..core.errors import DataError, UsageError
-from ..core.files import Files, PathLike, find_files
+from ..core.files import FileList, Files, PathLike, find_files
+from ..core.gather import Gather
 from ..core.syscalls import Ints
 from .fields import Field
 from .files import HDF5
 from .found import Found
 from .groups import Groups
+from .indexing import index_files
 from .lbann import sample_list
+from .probe import Prober
 from .reader import Reader
 
 _WIDE = ("f16", "c32")
@@ -41,9 +46,11 @@ class Hdf5Dataset(SampleDataset):
     ``cache_bytes`` and ``on_error``.
     """
 
+    _gather: Gather | None = None
+
     def __init__(
         self,
-        files: Files | Groups,
+        files: Files,
         fields: Mapping[str, Any] | Sequence[str] | str,
         *,
         samples: Literal["rows", "groups", "files"] = "rows",
@@ -54,42 +61,59 @@ class Hdf5Dataset(SampleDataset):
         check_choice("samples", samples, ["rows", "groups", "files"])
         self.fields = _named(fields)
         parsed, skip = list(self.fields.values()), options.get("on_error") == "skip"
-        if samples == "groups" or base_dir is not None or _is_listed(files):
-            paths = [field.path for field in parsed]
-            reader = Reader(find_groups(files, paths, base_dir, storage_options, skip), parsed)
-        else:
-            assert not isinstance(files, Groups)
+        listed = base_dir is not None or sample_list.is_sample_list(files)
+        if samples == "groups" or listed:
+            groups = find_groups(files, [it.path for it in parsed], base_dir, storage_options, skip)
+            reader = Reader(groups, Prober(parsed))
+        elif samples == "rows":
             found = find_files(files, HDF5, storage_options)
-            if samples == "rows":
-                reader = Reader.of_rows(found, parsed, skip)
-            else:
-                reader = Reader(Groups(found, np.ones(len(found))), parsed)
+            reader = Reader.of_rows(found, Prober(parsed, stacked=True), skip)
+            self._gather = None if found.remote else Gather(found, len(found))
+        else:
+            found = find_files(files, HDF5, storage_options)
+            reader = Reader(Groups(found, np.ones(len(found))), Prober(parsed))
         self._start(reader, list(self.fields), options)
 
-    def _start(self, reader: Reader, outputs: Sequence[str], options: Options) -> None:
-        """End ``__init__``. A subclass with its own reader and `_read` calls just this."""
+    def _start(
+        self,
+        reader: Reader,
+        outputs: Sequence[str],
+        options: Options,
+        files: FileList | None = None,
+    ) -> None:
+        """End ``__init__``. A subclass with its own reader and `_fill` calls just this."""
         self._reader, self.groups = reader, reader.groups
         self.skipped_files = self.groups.skipped
-        super().__init__(self.groups.files, outputs, len(self.groups), **options)
+        super().__init__(files or self.groups.files, outputs, len(self.groups), **options)
 
     def _read(self, indices: Ints, batch: Batch) -> None:
-        def read(found: Found) -> None:
-            for field, name in enumerate(self.outputs):
-                if found.kinds[field].dtype[1:] in _WIDE and name not in self._dtypes:
-                    raise DataError(
-                        f"{self.origin(int(found.indices[0]))}: no tensor holds the long doubles "
-                        f"of {name!r}. Round them with dtype={{{name!r}: torch.float64}}."
-                    )
-                found.read(field, batch, name, found.positions)
+        left = self._gather.read_rows(batch, indices, self.groups.firsts) if self._gather else None
+        if left is None or len(left):
+            self._reader.each(indices, batch, functools.partial(self._fill, batch), left)
 
-        if batch.size > 1 or not self._reader.read_row(int(indices[0]), batch, self.outputs):
-            self._reader.each(indices, batch, read)
+    def _fill(self, batch: Batch, found: Found) -> None:
+        """Put every output of some samples that are stored alike."""
+        for field, name in enumerate(self.outputs):
+            if found.kinds[field].dtype[1:] in _WIDE and name not in self._dtypes:
+                raise DataError(
+                    f"{found.where(0, field)}: no tensor holds its long doubles. Round them with "
+                    f"dtype={{{name!r}: torch.float64}}."
+                )
+            found.read(field, batch, name, found.at.positions)
+        if self._gather:
+            for file, sample in dict(zip(found.at.files.tolist(), itertools.count())).items():
+                if not self._gather.knows(file):
+                    rows = int(self.groups.counts[file])
+                    self._gather.learn(file, found.parts(sample, self.outputs, rows))
 
     def origin(self, index: int) -> str:
         return self.groups.origin(index)
 
     def _locality(self) -> tuple[Ints, Ints]:
-        return self._reader.locality()
+        everyone = np.arange(len(self))
+        files = self.groups.file_of(everyone)
+        places = self.groups.places(everyone, files)
+        return files, places // self._reader.index.heights[files] if self.groups.rows else places
 
     def index(self, rank: int = 0, world_size: int = 1, workers: int | None = None) -> int:
         """Record now where every sample's fields lie, rather than as each is first read.
@@ -101,7 +125,15 @@ class Hdf5Dataset(SampleDataset):
         Returns:
             The number of samples in those files.
         """
-        return self._reader.index(rank, world_size, workers, self._skipped is not None)
+        if not 0 <= rank < world_size or (workers or 0) < 0:
+            raise UsageError(
+                f"rank is {rank}, world_size {world_size} and workers {workers}. Give a rank from "
+                "0 to world_size - 1, and 0 or more workers."
+            )
+        if not self.groups.rows:  # counting the rows has indexed them
+            files = range(rank, len(self.groups.files), world_size)
+            index_files(self._reader.index, files, workers, self._skipped is not None)
+        return int(self.groups.counts[rank::world_size].sum())
 
     def write_sample_list(
         self,
@@ -117,7 +149,7 @@ class Hdf5Dataset(SampleDataset):
             form: The list's first line.
             base_dir: The folder that files are named from; by default the deepest that holds all.
         """
-        if self._reader.stacked:
+        if self.groups.rows:
             raise UsageError("A sample list names groups, not rows. Save the indices instead.")
         sample_list.write_sample_list(path, self.groups, indices, form=form, base_dir=base_dir)
 
@@ -135,24 +167,18 @@ class Hdf5Dataset(SampleDataset):
 
 
 def find_groups(
-    files: Files | Groups,
+    files: Files,
     paths: Sequence[str],
     base_dir: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
     skip: bool = False,
 ) -> Groups:
     """The samples that a sample list names, or else the groups that hold some of ``paths``."""
-    if isinstance(files, Groups):
-        return files
     if sample_list.is_sample_list(files):
         return sample_list.read_sample_list(str(files), base_dir, storage_options)
     if base_dir is not None:
         raise UsageError("base_dir relocates a sample list, but files is not one. Leave it out.")
     return Groups.scan(find_files(files, HDF5, storage_options), paths, skip)
-
-
-def _is_listed(files: Files | Groups) -> bool:
-    return isinstance(files, Groups) or sample_list.is_sample_list(files)
 
 
 def _named(fields: Any) -> dict[str, Field]:

@@ -71,7 +71,7 @@ class Kind(NamedTuple):
         stacked: Whether the dataset has a first axis of samples, which ``shape`` leaves out.
         itemsize: Of one stored element. The values wanted lie ``at`` bytes into it, and are an
             array of ``dtype`` whose shape is ``inner``.
-        filters: For each filter of a chunk, its HDF5 number and its first parameter.
+        filters: For each filter of a chunk, its HDF5 number and the size of the items it shuffles.
         fill: One element of an unwritten chunk, in hexadecimal.
         heap: For variable-length values that we read directly, "text" or their dtype.
         base: Where the addresses of their heaps count from.
@@ -123,6 +123,7 @@ class Plan:
         exact: Whether the box is the result, once its words of ``width`` bytes are reversed.
         run: If the box is one run of bytes: their offset within the sample, else -1.
         nbytes, stride: The stored bytes of the box, and of a whole sample.
+        filters, fill: The kind's, as kernels take them.
     """
 
     kind: Kind
@@ -138,6 +139,7 @@ class Plan:
     nbytes: int
     stride: int
     filters: NDArray[np.int64]
+    fill: NDArray[np.uint8]
 
     @classmethod
     def of(cls, kind: Kind, part: tuple[Any, ...]) -> "Plan":
@@ -183,6 +185,7 @@ class Plan:
             nbytes=math.prod(box) * kind.itemsize,
             stride=math.prod(kind.shape) * kind.itemsize,
             filters=np.array(kind.filters, np.int64).reshape(-1, 2),
+            fill=np.frombuffer(bytearray.fromhex(kind.fill or "00"), np.uint8),
         )
 
     def trim(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from h5py import h5f, h5i, h5l, h5p
 from ..core.errors import DataError, SciloadError
 from ..core.files import FileKind
 from ..core.source import LocalSource, Source
+from .opened import changed
 
 HDF5 = FileKind(
     "HDF5",
@@ -103,11 +104,8 @@ def open_hdf5(source: Source) -> Iterator[Any]:
         if isinstance(source, LocalSource):
             # Our threads take turns, so that none inherits what another has seen of the file.
             with _locks.setdefault(os.getpid(), threading.RLock()), _File(_open(source)) as file:
-                if os.stat(source.name).st_ino != source.stamp[2]:
-                    raise DataError(
-                        f"{source.name}: the file changed while it was being read. Rename new "
-                        "versions into place between epochs."
-                    )
+                if os.stat(source.name).st_ino != source.stamp[2] % 2**64:
+                    raise changed(source.name)
                 yield file
         else:
             from ..core.remote import collector_paused

@@ -1,39 +1,51 @@
-"""Undoing HDF5's chunk filters: deflate, shuffle, fletcher32 and LZF."""
+"""Undoing HDF5's chunk filters: deflate, shuffle, fletcher32, LZF, and those in `plugins`."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..core.inflate import inflate
-from ..core.jit import address_of, array_at, copy_bytes, kernel
+from ..core.jit import address_of, array_at, copy_bytes, kernel, stack_space
 from ..core.shuffle import unshuffle
 from ..core.syscalls import Bytes, Ints, read_at, swap_in_place
+from .plugins import BITSHUFFLE, BLOSC, LZ4, ZSTANDARD, expand
 
-DEFLATE, SHUFFLE, FLETCHER32, LZF = KNOWN = 1, 2, 3, 32000
+DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 UNREAD, DAMAGED, MISMATCH = -1, -2, -3
+
+
+def step_of(number: int, values: Sequence[int]) -> tuple[int, int] | None:
+    """A filter's number and the size of the items that it shuffles; None if we cannot undo it."""
+    if number == SHUFFLE and values:
+        return number, values[0]
+    if number == BITSHUFFLE and values[4:5] == (2,) and values[2] < 256:  # with LZ4
+        return number, values[2]
+    return (number, 1) if number in (DEFLATE, FLETCHER32, LZF, BLOSC, LZ4, ZSTANDARD) else None
 
 
 @kernel
 def decode_chunks(
-    handle: int,
-    entries: Ints,
-    filters: Ints,
-    targets: Ints,
-    size: int,
-    width: int,
-    spare: Bytes,
-    counts: Ints,
+    entries: Ints, filters: Ints, fill: Bytes, targets: Ints, size: int, width: int, spare: Bytes
 ) -> tuple[int, int]:
     """Read chunks of ``size`` bytes to ``targets``, and reverse their words of ``width`` bytes.
 
     Args:
-        entries: ``(chunks, 3)``: the offset, stored size and filter mask of each.
-        filters: ``(filters, 2)``: the number and first parameter of each, in the order applied.
+        entries: A row for each chunk. Columns 1 to 4 are its offset, its stored size or -1 if it
+            is unwritten, its filter mask and its file's handle.
+        filters: ``(filters, 2)``: the `step_of` each, in the order applied.
+        fill: What an unwritten chunk repeats.
         spare: Two rows, each with room for a chunk at any stage.
 
     Returns:
         The chunk that failed and how, or ``(-1, 0)``.
     """
+    counts = array_at(stack_space(16), 2, np.int64)
     for k in range(len(entries)):
-        offset, length, skipped = entries[k, 0], entries[k, 1], entries[k, 2]
+        offset, length, skipped, handle = entries[k, 1], entries[k, 2], entries[k, 3], entries[k, 4]
+        if length == -1:
+            _repeat(fill, targets[k], size)
+            swap_in_place(targets[k], size, width, 0)
+            continue
         last = len(filters)  # the filter that writes to the target; checksums only shorten
         for step in range(len(filters) - 1, -1, -1):
             last = last if skipped >> step & 1 else step
@@ -61,6 +73,8 @@ def decode_chunks(
                 length = inflate(False, at, length, to, len(out), counts)
             elif filters[step, 0] == LZF:
                 length = _expand_lzf(data, out)
+            elif filters[step, 0] != SHUFFLE:
+                length = expand(filters[step, 0], filters[step, 1], at, length, to, len(out))
             elif length <= len(out):
                 unshuffle(data, out, filters[step, 1])
             if not 0 <= length <= len(out):
@@ -136,11 +150,9 @@ def _expand_lzf(data: Bytes, out: Bytes) -> int:
 
 
 @kernel
-def fill_chunks(targets: Ints, size: int, element: Bytes) -> None:
-    """Repeat an element over the ``size`` bytes at each target."""
-    for target in targets:
-        done = min(len(element), size)
-        copy_bytes(target, address_of(element), done)
-        while done < size:
-            copy_bytes(target + done, target, min(done, size - done))
-            done *= 2
+def _repeat(element: Bytes, target: int, size: int) -> None:
+    done = min(len(element), size)
+    copy_bytes(target, address_of(element), done)
+    while done < size:
+        copy_bytes(target + done, target, min(done, size - done))
+        done *= 2

@@ -14,8 +14,8 @@ from ..core import threads
 from ..core.errors import DataError
 from ..core.files import FileList
 from ..core.syscalls import Ints
-from .files import H5PY_ERRORS, decode, encode, leaves_file, open_hdf5
-from .journal import Journal
+from .files import H5PY_ERRORS, decode, encode, leaves_file
+from .journal import remembered
 
 logger = logging.getLogger("torch_sciload")
 
@@ -30,7 +30,7 @@ class Groups:
     Without names, the samples are not groups, but ``rows`` or whole files.
 
     Attributes:
-        firsts: The number of each file's first sample.
+        firsts: The number of each file's first sample, and then the total.
         skipped: By path, why a file's samples could not be counted and are left out.
     """
 
@@ -43,10 +43,10 @@ class Groups:
         rows: bool = False,
     ) -> None:
         self.files, self.counts, self.skipped = files, np.asarray(counts, np.int64), skipped or {}
-        self._ends, self._rows = self.counts.cumsum(), rows
-        self.firsts = self._ends - self.counts
+        self.firsts, self.rows = np.append(0, self.counts.cumsum()), rows
+        self._ends = self.firsts[1:]
         self._names: _Names | _Remaining | None = None if names is None else _Names(names)
-        self._chosen: Ints | None = None  # after `take`, each sample's number in `_names`
+        self._chosen: Ints | None = None  # after `take`, each sample's number in the whole
 
     @classmethod
     def excluding(cls, files: FileList, counts: Any, excluded: Sequence[Sequence[str]]) -> "Groups":
@@ -100,11 +100,15 @@ class Groups:
         return found, skipped
 
     def __len__(self) -> int:
-        return int(self._ends[-1]) if len(self._ends) else 0
+        return int(self.firsts[-1])
 
     def file_of(self, indices: Any) -> Ints:
         """The number of each sample's file."""
         return self._ends.searchsorted(indices, "right")
+
+    def places(self, indices: Any, files: Any) -> Ints:
+        """Each sample's row in its file. Rows are only ever taken from a single file."""
+        return indices - self.firsts[files] if self._chosen is None else self._chosen[indices]
 
     def name(self, index: int) -> str:
         """The path of a sample's group; "" for the root."""
@@ -124,8 +128,8 @@ class Groups:
         """A sample's file and its name or row, for messages."""
         index = range(len(self))[index]
         path = self.files[file := int(self.file_of(index))]
-        if self._rows:
-            return f"{path}, row {index - self.firsts[file]:,}"
+        if self.rows:
+            return f"{path}, row {self.places(index, file):,}"
         try:
             return f"{path}, sample {name!r}" if (name := self.name(index)) else path
         except DataError:
@@ -135,15 +139,10 @@ class Groups:
         """Some of the samples, given in ascending order."""
         indices = np.asarray(indices, np.int64)
         counts = np.bincount(self.file_of(indices), minlength=len(self.files))
-        some = Groups(self.files, counts, skipped=self.skipped)
+        some = Groups(self.files, counts, skipped=self.skipped, rows=self.rows)
         some._names = self._names
         some._chosen = indices if self._chosen is None else self._chosen[indices]
         return some
-
-    def locality(self) -> tuple[Ints, Ints]:
-        """Each sample's file, and its place there."""
-        files = np.repeat(np.arange(len(self.counts)), self.counts)
-        return files, np.arange(len(self)) - self.firsts[files]
 
 
 class _Names:
@@ -192,25 +191,17 @@ def root_children(files: FileList, file: int) -> list[str]:
 
 def _listing(files: FileList, file: int, heads: tuple[str, ...]) -> list[str]:
     """The samples that hold some of ``heads``; with none, the root's children."""
-    with files.open(file) as source:
-        journal = Journal(source, files.location(file), f"groups {heads!a}")
-        if not (entries := journal.read()):
-            with open_hdf5(source) as opened:
-                entered: list[str] = []
-                if heads:
-                    samples, others = _search(opened, "", heads, frozenset(), entered)
-                else:
-                    samples, others = list(map(_text, opened)), []
-                # What lies behind an external link may change while this file does not.
-                lasting = not any(leaves_file(opened, encode(name)) for name in entered)
-            entries = [encode("\0".join([*samples, "", *others, ""]))]
-            if lasting:
-                journal.append(entries)
-    names = decode(entries[0]).split("\0")[:-1]
-    end = names.index("")
-    if end and (others := names[end + 1 :]):
+
+    def ask(h5: Any) -> tuple[Any, bool]:
+        entered: list[str] = []
+        found = _search(h5, "", heads, frozenset(), entered) if heads else ([*map(_text, h5)], [])
+        # What lies behind an external link may change while this file does not.
+        return found, not any(leaves_file(h5, encode(name)) for name in entered)
+
+    samples, others = remembered(files, file, f"groups {heads!a}", ask)
+    if samples and others:
         _report(files[file], len(others), others[0])
-    return names[:end]
+    return list(samples)
 
 
 _reported: set[str] = set()

@@ -12,7 +12,8 @@ from imagecodecs import h5checksum_metadata
 
 Read = Callable[[int, int], bytes]  # at most so many bytes, from an offset
 
-_DATASPACE, _DATATYPE, _EXTERNAL, _LAYOUT, _CONTINUATION = 1, 3, 7, 8, 16
+_EXTERNAL, _LAYOUT, _CONTINUATION = 7, 8, 16
+_SIGNED = frozenset([1, 3, 4, 5, 11])  # dataspace, datatype, the two of fill values, and filters
 _CHUNKED = 2
 _SHARED = 2  # the flag of a message that only points to the real one
 _FIRST_BYTES = 512
@@ -26,8 +27,8 @@ TWO_WORDS = struct.Struct("<QQ").unpack_from
 def parse(read: Read, base: int, address: int) -> tuple[bytes, bytes, int] | None:
     """A dataset's signature, its layout message, and that message's offset in the file.
 
-    Datasets with equal signatures have equal shapes and types. The file's addresses must be 8 bytes
-    wide, and count from ``base``.
+    Datasets with equal signatures have equal shapes, types, fill values, chunks and filters; an
+    empty one says nothing. The file's addresses must be 8 bytes wide, and count from ``base``.
     """
     offset = base + address
     data = read(_FIRST_BYTES, offset)
@@ -44,8 +45,8 @@ def parse(read: Read, base: int, address: int) -> tuple[bytes, bytes, int] | Non
         unpack, prefix = _OLD_MESSAGE, 8
     else:
         return None
-    space = datatype = layout = b""
-    place, blocks = 0, [(offset, size)]
+    signature = layout = b""
+    place, shared, blocks = 0, 0, [(offset, size)]
     for offset, size in blocks:
         if size > _MOST_BYTES or offset >> 62 or len(blocks) > _MOST_BLOCKS:
             return None
@@ -62,17 +63,21 @@ def parse(read: Read, base: int, address: int) -> tuple[bytes, bytes, int] | Non
             at = start + length
             if at > size or message == _EXTERNAL:
                 return None
-            if message == _DATASPACE and not flags & _SHARED:
-                space = data[start:at]
-            elif message == _DATATYPE and not flags & _SHARED:
-                datatype = data[start:at]
+            if message in _SIGNED:
+                signature, shared = signature + data[start - prefix : at], shared | flags & _SHARED
             elif message == _LAYOUT:
                 layout, place = data[start:at], offset + start
             elif message == _CONTINUATION and length >= 16:
                 address, length = TWO_WORDS(data, start)
                 blocks.append((base + address, length))
         data, at = b"", 4 if new else 0
-    return (space + datatype if space and datatype else b"", layout, place) if layout else None
+    if len(layout) < 2:
+        return None
+    if layout[1] == _CHUNKED and len(layout) > 4:  # all that comes before or after their address
+        signature += layout[:3] + (
+            layout[11:] if layout[0] == 3 else layout[3 : 5 + layout[3] * layout[4]]
+        )
+    return b"" if shared else signature, layout, place
 
 
 def extent(layout: bytes, place: int, base: int) -> tuple[int, int] | None:

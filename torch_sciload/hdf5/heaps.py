@@ -4,8 +4,8 @@ import numpy as np
 
 from ..core.errors import DataError
 from ..core.jit import address_of, kernel, load_word
-from ..core.source import Source
 from ..core.syscalls import Bytes, Ints, read_at
+from .located import Located
 
 # What a dataset stores for each value: its length in elements, and its collection and number there.
 REFERENCE = np.dtype([("length", "<u4"), ("heap", "<i8"), ("number", "<u4")])
@@ -13,16 +13,17 @@ _SIGNATURE = int.from_bytes(b"GCOL\1", "little")
 _WINDOW_BYTES = 4096  # no collection is smaller
 
 
-def locate(source: Source, references: np.ndarray, base: int, itemsize: int) -> tuple[Ints, Ints]:
-    """The offset and size of each value. Heap addresses count from ``base``."""
+def locate(samples: Located, references: np.ndarray, base: int, itemsize: int) -> tuple[Ints, Ints]:
+    """The offset and size of each sample's value. Heap addresses count from ``base``."""
     sizes = references["length"].astype(np.int64) * itemsize
     offsets, numbers = references["heap"] + base, references["number"].astype(np.int64)
-    if source.handle < 0:
-        source.prefetch(offsets, np.minimum(sizes + (1 << 16), source.size - offsets) * (sizes > 0))
+    ends = samples.stamps[:, 0].copy()
+    if samples.remote:
+        samples.prefetch(offsets, np.minimum(sizes + (1 << 16), ends - offsets) * (sizes > 0))
     window = np.empty(_WINDOW_BYTES, np.uint8)
-    failed, unread = _walk(source.handle, source.size, offsets, numbers, sizes, window)
+    failed, unread = _walk(samples.handles, ends, offsets, numbers, sizes, window)
     if unread:
-        raise source.failure(unread)
+        raise samples.source(failed).failure(unread)
     if failed >= 0:
         raise DataError(
             f"the heap of variable-length values at byte {offsets[failed]:,} is damaged. "
@@ -33,20 +34,20 @@ def locate(source: Source, references: np.ndarray, base: int, itemsize: int) -> 
 
 @kernel
 def _walk(
-    handle: int, file_size: int, offsets: Ints, numbers: Ints, sizes: Ints, window: Bytes
+    handles: Ints, file_sizes: Ints, offsets: Ints, numbers: Ints, sizes: Ints, window: Bytes
 ) -> tuple[int, int]:
     """Turn each collection's offset into its object's. Returns what failed, and any unread end."""
-    start = stop = 0  # the bytes that the window holds
+    handle = start = stop = 0  # the bytes that the window holds
     for k in range(len(offsets)):
-        at, end = offsets[k], file_size
+        at, end = offsets[k], file_sizes[k]
         if sizes[k] == 0:
             offsets[k] = 0
             continue
         while True:
             if not 0 <= at <= end - 16:
                 return k, 0
-            if not start <= at <= stop - 16:
-                start, stop = at, min(at + len(window), file_size)
+            if handle != handles[k] or not start <= at <= stop - 16:
+                handle, start, stop = handles[k], at, min(at + len(window), file_sizes[k])
                 if not read_at(handle, address_of(window), stop - start, start):
                     return k, stop
             head = np.int64(load_word(window, at - start))

@@ -1,191 +1,179 @@
-"""The index: for each sample, or each file of rows, a record of how and where its fields lie.
+"""The index: the record of each unit, which is a sample or a whole file of rows.
 
-A record is 8-byte words: the digest of its `Layout`, then for each field either its value or one
-word, and the count of its rows if it has rows. The word is an offset in the source file or, for
-text and chunk tables, in the record itself, where a length and then the bytes follow.
+A record is looked for in memory, then in its file's journal, and last in the file itself. In memory
+it follows the stamp of its file, so one kernel finds a batch's records and checks their age.
 """
 
 import dataclasses
-import hashlib
 import itertools
 import json
 import math
-import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.files import FileList
-from ..core.source import Source
-from ..core.syscalls import Bytes, Ints
-from .fields import Field, Kind, Plan
-from .files import decode, encode, is_versioned, open_hdf5
+from ..core.errors import DataError
+from ..core.jit import array_at, kernel
+from ..core.source import Source, address
+from ..core.syscalls import Ints
+from .fields import Kind
+from .files import decode, encode
+from .groups import Groups
 from .journal import Journal
-from .probe import OpenFile, Place, Prober
+from .opened import Opened
+from .probe import Prober
+from .records import Layout, digest_of, word
 
 MOST_BYTES = 2 << 30  # of records in memory; past it they are dropped, and read again as needed
-_RECORD_BYTES = 150  # what Python adds to each
-_WORD, _READ_WORD = struct.Struct("=q").pack, struct.Struct("=q").unpack_from
-
-# For each dtype among some fields: the places of its bytes in a record, and its values' columns.
-Gathers = list[tuple[str, Ints, Ints]]
-
-
-class Layout:
-    """The kinds of a record's fields. Field ``k`` starts at word ``starts[k]``."""
-
-    def __init__(self, kinds: tuple[Kind, ...]) -> None:
-        self.kinds, self.text = kinds, json.dumps(kinds, separators=(",", ":")).encode()
-        self.digest = hashlib.blake2b(self.text, digest_size=8).digest()
-        sizes = (
-            -(-math.prod(kind.shape) * kind.itemsize // 8)
-            if kind.storage == "inline"
-            else 1 + kind.stacked
-            for kind in kinds
-        )
-        self.starts = list(itertools.accumulate(sizes, initial=1))
-        self.size = 8 * self.starts[-1]
-        self.stacked = [k for k, kind in enumerate(kinds) if kind.stacked]
-        self._plans: dict[int, Plan] = {}
-        self._gathers: dict[range, Gathers | None] = {}
-
-    def plan(self, number: int, field: Field) -> Plan:
-        """How to read a field."""
-        if number not in self._plans:
-            self._plans[number] = Plan.of(self.kinds[number], field.part)
-        return self._plans[number]
-
-    def extra(self, record: bytes, number: int) -> Bytes:
-        """A field's text or chunk table."""
-        start = _READ_WORD(record, 8 * self.starts[number])[0]
-        return np.frombuffer(record, np.uint8, _READ_WORD(record, start)[0], start + 8)
-
-    def gather(self, numbers: range, fields: Sequence[Field]) -> Gathers | None:
-        """How to lay these fields' values end to end; None unless all are real and inline."""
-        if numbers not in self._gathers:
-            self._gathers[numbers] = self._gather(numbers, fields)
-        return self._gathers[numbers]
-
-    def _gather(self, numbers: range, fields: Sequence[Field]) -> Gathers | None:
-        by_dtype: dict[str, tuple[list[int], list[int]]] = {}
-        column = 0
-        for k in numbers:
-            kind, start = self.kinds[k], 8 * self.starts[k]
-            whole = not (fields[k].part or fields[k].members)
-            if kind.storage != "inline" or kind.dtype[1] not in "biuf" or not whole:
-                return None
-            places, columns = by_dtype.setdefault(kind.dtype, ([], []))
-            places += range(start, start + math.prod(kind.shape) * kind.itemsize)
-            columns += range(column, column := column + math.prod(kind.shape + kind.inner))
-        return [(d, np.array(p, np.int64), np.array(c, np.int64)) for d, (p, c) in by_dtype.items()]
-
-    def pack(self, places: Sequence[Place]) -> bytes:
-        """The record of fields that are of these kinds."""
-        head, tail, end = [self.digest], [], self.size
-        for kind, where, rows in places:
-            if isinstance(where, int):
-                head.append(_WORD(where))
-            elif kind.storage == "inline":
-                head.append(where + bytes(-len(where) % 8))
-            else:
-                head.append(_WORD(end))
-                tail.append(_WORD(len(where)) + where + bytes(-len(where) % 8))
-                end += len(tail[-1])
-            if kind.stacked:
-                head.append(_WORD(rows))
-        return b"".join(head + tail)
+_STAMP_BYTES = 24
+_PYTHON_BYTES = 150  # what an object and its place in a dict add to its own bytes
 
 
 @dataclasses.dataclass(slots=True)
-class Known:
-    """What is known of one version of a file: records by name, and the layouts in its journal."""
+class _File:
+    """The journal of one version of a file: its layouts, and records that no unit has taken yet."""
 
     journal: Journal
+    digests: set[int] = dataclasses.field(default_factory=set)
     records: dict[str, bytes] = dataclasses.field(default_factory=dict)
-    digests: set[bytes] = dataclasses.field(default_factory=set)
+
+
+class Memory:
+    """Records at fixed addresses, good for as long as this is kept. Threads may share it.
+
+    Attributes:
+        addresses: Of each unit's record, or 0.
+        passing: The addresses of records that may be out of date by the next batch.
+    """
+
+    def __init__(self, units: int) -> None:
+        self.addresses, self.nbytes = np.zeros(units, np.int64), 0
+        self.passing: dict[bytes, int] = {}
+        self.files: dict[int, _File] = {}
+        self._blocks: list[bytearray] = []
+
+    def add(self, stamp: bytes, records: list[bytes]) -> list[int]:
+        """Copy in some records, and give their addresses."""
+        self._blocks.append(block := bytearray(stamp).join([b"", *records]))
+        self.nbytes += len(block) + _PYTHON_BYTES
+        sizes = (_STAMP_BYTES + len(record) for record in records[:-1])
+        return list(itertools.accumulate(sizes, initial=address(block) + _STAMP_BYTES))
 
 
 class Index:
-    """Records for some fields, found in memory, else in a journal, else in the file itself.
+    """The records that ``prober`` makes of ``units``.
 
     Attributes:
         layouts: By digest, the layout of every record that was handed out.
+        rows: If the units are files of rows, how many each had when it was first seen.
+        heights: Likewise, how many rows share a chunk of its largest compressed field.
     """
 
-    def __init__(self, files: FileList, fields: Sequence[Field], stacked: bool) -> None:
-        self.files, self.fields, self.stacked = files, fields, stacked
-        self.layouts: dict[bytes, Layout] = {}
+    def __init__(self, units: Groups, prober: Prober) -> None:
+        self.units, self.prober, self.memory = units, prober, Memory(len(units))
+        self.rows, self.heights = np.full((2, len(units) * prober.stacked), [[-1], [1]])
+        self.layouts: dict[int, Layout] = {}
         self._by_kinds: dict[tuple[Kind, ...], Layout] = {}
-        self._known: dict[int, Known] = {}
-        self._bytes = 0  # roughly, of the records taken in since the last `keep_only`
-        self._prober = Prober(fields, stacked)
-        asked = [(field.path, field.default, field.members, bool(field.part)) for field in fields]
-        self._question = f"records {stacked} {asked!a}"
+        asked = [(it.path, it.default, it.members, bool(it.part)) for it in prober.fields]
+        self._question = f"records {prober.stacked} {asked!a}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.files, self.fields, self.stacked)
+        return Index, (self.units, self.prober), {"rows": self.rows, "heights": self.heights}
 
-    def records(self, file: int, source: Source, names: Sequence[str]) -> list[bytes]:
-        """The record of each of these samples, in the file as it is now."""
-        known = self._known.get(file)
+    def forget(self) -> None:
+        """Free the records, once no batch is reading by them."""
+        self.memory = Memory(len(self.units))
+
+    def find(self, units: Ints, opened: Opened) -> tuple[Memory, Ints]:
+        """The records of some units, in ascending order, whose files are open.
+
+        Returns:
+            Their memory, and ``(2, n)``: the address and the digest of each.
+        """
+        memory, found = self.memory, np.empty((2, len(units)), np.int64)
+        if _look_up(memory.addresses, units, opened.stamps, found):
+            missing = np.flatnonzero(found[0] == 0).tolist()
+            files = self.units.file_of(units).tolist()
+            for file, members in itertools.groupby(missing, files.__getitem__):
+                some = list(members)
+                stamp = opened.stamps[some[0]].tobytes()
+                found[0, some] = self._fetch(memory, file, opened.source(file), stamp, units[some])
+            _look_up(found[0].copy(), np.arange(len(units)), opened.stamps, found)
+            if memory.nbytes > MOST_BYTES and len(memory.files) > 1:
+                self.forget()
+        return memory, found
+
+    def journal(self, units: Ints) -> None:
+        """Make sure that these units have records."""
+        with Opened(self.units.files, self.units.file_of(units)) as opened:
+            self.find(units, opened)
+
+    def _fetch(self, memory: Memory, file: int, source: Source, stamp: bytes, units: Ints) -> Any:
+        """The addresses of these units' records, which are not in memory yet."""
+        known = memory.files.pop(file, None)  # so that no other thread has it meanwhile
         if known is None or known.journal.stamp != source.stamp:
-            known = Known(Journal(source, self.files.location(file), self._question))
-            if is_versioned(source):
-                self._known[file] = known
+            known = _File(Journal(source, self.units.files.location(file), self._question))
+        names, waiting = self.units.names_at(units), len(known.records)
         try:
-            return list(map(known.records.__getitem__, names))
-        except KeyError:
-            self._learn(known)
-        fresh = self._probe(known, source, [name for name in names if name not in known.records])
-        if self._bytes > MOST_BYTES:
-            self.keep_only(file)
-        return [fresh.get(name) or known.records[name] for name in names]
+            self._read_journal(known)
+            passing = self._probe(known, source, [n for n in names if n not in known.records])
+            if self.prober.stacked:
+                self._check_rows(file, source, passing.get("") or known.records[""])
+            placed = self._place(memory, known, file, stamp, dict(zip(units.tolist(), names)))
+        finally:
+            memory.nbytes += 2 * _PYTHON_BYTES * (len(known.records) - waiting)
+            if known.journal.versioned:
+                memory.files[file] = known
+        for unit, name in zip(units.tolist(), names):
+            if unit not in placed:
+                if (key := stamp + passing[name]) not in memory.passing:
+                    (memory.passing[key],) = memory.add(stamp, [passing[name]])
+                placed[unit] = memory.passing[key]
+        return list(map(placed.get, units.tolist()))
 
-    def keep_only(self, file: int) -> None:
-        """Free the memory that the records of other files take."""
-        known = self._known.get(file)
-        self._known, self._bytes = {file: known} if known else {}, 0
+    def _place(
+        self, memory: Memory, known: _File, file: int, stamp: bytes, names: dict[int, str]
+    ) -> dict[int, int]:
+        """Give the journal's records to these units, or to all if that costs little more."""
+        records = known.records
+        if 4 * len(records) >= self.units.counts[file] > len(names):
+            names = dict(enumerate(self.units.names(file), int(self.units.firsts[file])))
+            known.records = {}
+        taken = {unit: records[name] for unit, name in names.items() if name in records}
+        placed = dict(zip(taken, memory.add(stamp, list(taken.values())))) if taken else {}
+        memory.addresses[list(placed)] = list(placed.values())
+        for name in names.values() if known.records else ():
+            records.pop(name, None)
+        return placed
 
-    def _learn(self, known: Known) -> None:
-        """Take in a journal's new entries: a layout's JSON, or a name, a NUL and a record."""
+    def _read_journal(self, known: _File) -> None:
+        """Take in new entries, each a layout's JSON, or a name, a NUL and a record."""
         for entry in known.journal.read():
             name, is_record, record = entry.partition(b"\0")
             if not is_record:
-                digest = hashlib.blake2b(entry, digest_size=8).digest()
+                known.digests.add(digest := digest_of(entry))
                 if digest not in self.layouts:
                     self._layout(tuple(Kind(*_frozen(kind)) for kind in json.loads(entry)))
-                known.digests.add(digest)
-            elif record[:8] in self.layouts:
+            elif word(record, 0) in self.layouts:
                 known.records[decode(name)] = record
-                self._bytes += len(entry) + _RECORD_BYTES
 
-    def _probe(self, known: Known, source: Source, names: Sequence[str]) -> dict[str, bytes]:
-        """Make the records of these samples, and keep those that depend on this file alone."""
-        fresh: dict[str, bytes] = {}
-        if not names:
-            return fresh
-        lasting = {}
+    def _probe(self, known: _File, source: Source, names: list[str]) -> dict[str, bytes]:
+        """Make these samples' records, and journal those that will stay true. Returns the rest."""
+        lasting: dict[str, bytes] = {}
+        passing: dict[str, bytes] = {}
         try:
-            with open_hdf5(source) as h5:
-                file = OpenFile(source, h5)
-                for name in dict.fromkeys(names):
-                    file.lasting = True
-                    places = self._prober.locate(file, name)
-                    layout = self._layout(tuple(place[0] for place in places))
-                    fresh[name] = layout.pack(places)
-                    if file.lasting:
-                        lasting[name] = fresh[name]
+            for name, places, lasts in self.prober.locate(source, names) if names else ():
+                record = self._layout(tuple(place[0] for place in places)).pack(places)
+                (lasting if lasts and known.journal.versioned else passing)[name] = record
         finally:
             if lasting and not source.changed():
-                digests = {record[:8] for record in lasting.values()} - known.digests
+                digests = {word(record, 0) for record in lasting.values()} - known.digests
                 entries = [self.layouts[digest].text for digest in digests]
                 entries += [encode(name) + b"\0" + record for name, record in lasting.items()]
                 known.journal.append(entries)
                 known.digests |= digests
-                known.records.update(lasting)
-                self._bytes += sum(map(len, entries)) + _RECORD_BYTES * len(lasting)
-        return fresh
+                known.records |= lasting
+        return passing | {name: it for name, it in lasting.items() if name not in known.records}
 
     def _layout(self, kinds: tuple[Kind, ...]) -> Layout:
         if (layout := self._by_kinds.get(kinds)) is None:
@@ -193,6 +181,44 @@ class Index:
             layout = self._by_kinds[kinds] = self.layouts.setdefault(layout.digest, layout)
         return layout
 
+    def _check_rows(self, file: int, source: Source, record: bytes) -> None:
+        layout = self.layouts[word(record, 0)]
+        fields = zip(self.prober.fields, layout.kinds, layout.starts)
+        rows = {field.path: word(record, at + 1) for field, kind, at in fields if kind.stacked}
+        if not rows:
+            raise DataError(
+                f"{source.name}: no field is an array with rows. Pass samples='files' to make each "
+                "file a sample."
+            )
+        if (count := max(rows.values())) != min(rows.values()):
+            found = ", ".join(f"{path!r} has {n:,}" for path, n in rows.items())
+            raise DataError(
+                f"{source.name}: the fields differ in their number of rows: {found}. Choose arrays "
+                "that have a row for each sample, or pass samples='files'."
+            )
+        if self.rows[file] not in (-1, count):
+            raise DataError(
+                f"{source.name}: the file now has {count:,} rows, but had {self.rows[file]:,} when "
+                "the dataset was made. Make the dataset again."
+            )
+        largest = max(layout.kinds, key=lambda kind: math.prod(kind.shape) * bool(kind.filters))
+        self.rows[file], self.heights[file] = count, largest.chunks[0] if largest.filters else 1
+
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+@kernel
+def _look_up(addresses: Ints, units: Ints, stamps: Ints, found: Ints) -> bool:
+    """Give each unit's address and digest, or 0 if it has none with its stamp. True if any is 0."""
+    missing = False
+    for k in range(len(units)):
+        found[0, k] = found[1, k] = 0
+        at = addresses[units[k]]
+        if at != 0:
+            words = array_at(at - _STAMP_BYTES, 4, np.int64)
+            if words[0] == stamps[k, 0] and words[1] == stamps[k, 1] and words[2] == stamps[k, 2]:
+                found[0, k], found[1, k] = at, words[3]
+        missing |= found[0, k] == 0
+    return missing

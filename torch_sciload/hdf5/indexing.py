@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from ..core.errors import DataError
 from ..core.threads import default_threads
-from .groups import Groups
 from .index import Index
 from .journal import is_writable
 
@@ -19,16 +18,14 @@ _TASK_SAMPLES = 250
 _FEWEST_FOR_WORKERS = 20_000  # fields to find; fewer take less time than starting processes
 
 
-def index_files(
-    index: Index, groups: Groups, files: range, workers: int | None, skip: bool
-) -> None:
+def index_files(index: Index, files: range, workers: int | None, skip: bool) -> None:
     """Journal these files' samples. When skipping, bad ones are left for reading to report."""
-    total = int(groups.counts[files.start :: files.step].sum())
+    total = int(index.units.counts[files.start :: files.step].sum())
     if workers is None:
-        many = total * len(index.fields) >= _FEWEST_FOR_WORKERS
+        many = total * len(index.prober.fields) >= _FEWEST_FOR_WORKERS
         workers = default_threads() if many and not multiprocessing.current_process().daemon else 0
     workers *= is_writable()  # or what they found would be lost
-    tasks = _Tasks(index, groups, files, skip)
+    tasks = _Tasks(index, files, skip)
     loader = DataLoader(
         tasks,
         batch_size=None,
@@ -46,36 +43,31 @@ def index_files(
 class _Tasks(Dataset[Any]):
     """Stretches of files. Each gives its count of samples, or its error."""
 
-    def __init__(self, index: Index, groups: Groups, files: range, skip: bool) -> None:
-        self._index, self._groups, self._skip = index, groups, skip
-        self._tasks = [
-            (file, start)
-            for file in files
-            for start in range(0, groups.counts[file], _TASK_SAMPLES)
-        ]
+    def __init__(self, index: Index, files: range, skip: bool) -> None:
+        self._index, self._skip = index, skip
+        counts = index.units.counts
+        self._tasks = [(f, start) for f in files for start in range(0, counts[f], _TASK_SAMPLES)]
 
     def __len__(self) -> int:
         return len(self._tasks)
 
     def __getitem__(self, task: int) -> int | DataError:
         file, start = self._tasks[task]
-        stop = min(start + _TASK_SAMPLES, int(self._groups.counts[file]))
-        if get_worker_info() is not None:
-            self._index.keep_only(file)
+        index, groups = self._index, self._index.units
+        units = groups.firsts[file] + np.arange(
+            start, min(start + _TASK_SAMPLES, groups.counts[file])
+        )
+        if get_worker_info() is not None and file not in index.memory.files:
+            index.forget()
         try:
-            self._journal(file, start, stop)
+            index.journal(units)
         except DataError as error:
             if not self._skip:
                 return error
-            for place in range(start, stop):
+            for alone in units[:, None]:
                 with contextlib.suppress(DataError):
-                    self._journal(file, place, place + 1)
-        return stop - start
-
-    def _journal(self, file: int, start: int, stop: int) -> None:
-        names = self._groups.names_at(self._groups.firsts[file] + np.arange(start, stop))
-        with self._groups.files.open(file) as source:
-            self._index.records(file, source, names)
+                    index.journal(alone)
+        return len(units)
 
 
 def _unchanged(result: Any) -> Any:

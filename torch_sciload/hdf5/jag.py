@@ -22,9 +22,10 @@ from .groups import Groups
 from .jag_bundles import SUCCESS, find_keys, succeeded
 from .jag_fill import Filler
 from .jag_keys import Choice, Key
-from .jag_npy import NpyReader, find_triple
+from .jag_npy import find_triple, open_triple
 from .jag_schema import PIECES, Grouping, JagSchema, Normalize, parse_groups
 from .lbann.sample_list import is_sample_list
+from .probe import Prober
 from .reader import Reader
 
 MOST_IMAGE_VALUES = 1 << 28
@@ -108,17 +109,25 @@ class JagDataset(Hdf5Dataset):
         if not (paths := [path for choice in choices for path in choice.paths()]):
             raise UsageError("No keys are chosen. Ask for some images, scalars or inputs.")
 
-        reader: Any = None
         self.dropped, skip = 0, options.get("on_error") == "skip"
         if triple := find_triple(files, storage_options):
-            reader = NpyReader(triple, choices)
-            groups, keys = reader.groups, reader.keys
+            keys, readers = open_triple(triple, choices)
+            for reader in readers.values():
+                reader.groups = groups = _take(reader.groups, subset)
+                subset = groups.places(np.arange(len(groups)), 0)
+            self._readers = [(it, {piece: range(1)}) for piece, it in readers.items()]
         else:
             groups = found = find_groups(files, [*paths, SUCCESS], base_dir, storage_options, skip)
             if drop_failed and not is_sample_list(files):
                 groups = succeeded(found, skip)
             self.dropped, keys = len(found) - len(groups), find_keys(groups, choices, skip)
-        groups = groups if subset is None else _take(groups, subset)
+            fields: list[Field] = []
+            spans = {}
+            for piece in filter(keys.get, PIECES):
+                start = len(fields)
+                fields += [Field(path) for key in keys[piece] for path in key.paths]
+                spans[piece] = range(start, len(fields))
+            self._readers = [(Reader(_take(groups, subset), Prober(fields)), spans)]
 
         shape = _image_shape(image_shape, keys["images"])
         schema = self.schema = JagSchema(keys, shape, channels_last, normalize, grouping)
@@ -128,16 +137,12 @@ class JagDataset(Hdf5Dataset):
         if not isinstance(dtype := options.get("dtype"), Mapping):
             dtype = options["dtype"] = dict.fromkeys(outputs, dtype)
         dtypes = dict.fromkeys(outputs, torch.float32) | output_dtypes(dtype, outputs)
-        self._filler = Filler(groups, keys, schema, dtypes)
-        reader = reader or Reader(groups, list(map(Field, self._filler.paths)))
-        reader.groups = groups
-        self._start(reader, outputs, options)
+        self._filler = Filler(keys, schema, dtypes)
+        self._start(self._readers[0][0], outputs, options, triple)
 
     def _read(self, indices: Ints, batch: Batch) -> None:
-        self._reader.each(indices, batch, functools.partial(self._filler.fill, batch))
-
-    def origin(self, index: int) -> str:
-        return self.groups.origin(index)
+        for reader, pieces in self._readers:
+            reader.each(indices, batch, functools.partial(self._filler.fill, batch, pieces))
 
     def unflatten(
         self, vector: Tensor | NDArray[Any], output: str = "data", **options: Any
@@ -187,7 +192,9 @@ class JagDataset(Hdf5Dataset):
             raise UsageError(f"{config.name}: {error}") from None
 
 
-def _take(groups: Groups, subset: ArrayLike | Callable[[int], ArrayLike]) -> Groups:
+def _take(groups: Groups, subset: ArrayLike | Callable[[int], ArrayLike] | None) -> Groups:
+    if subset is None:
+        return groups
     chosen = np.asarray(subset(len(groups)) if callable(subset) else subset)
     whole = chosen.ndim == 1 and chosen.size and chosen.dtype.kind in "iu"
     if not whole or chosen[0] < 0 or chosen[-1] >= len(groups) or (chosen[1:] <= chosen[:-1]).any():

@@ -1,9 +1,9 @@
 """Which samples of some JAG bundles to read, and which keys."""
 
 import itertools
-import json
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -11,12 +11,13 @@ from tqdm.auto import tqdm
 from ..core.batch import Batch
 from ..core.errors import DataError
 from .fields import Field
-from .files import encode, open_hdf5
+from .files import encode, leaves_file
 from .found import Found
 from .groups import Groups
 from .jag_fill import numbers_of
 from .jag_keys import Choice, Key
-from .journal import Journal
+from .journal import remembered
+from .probe import Prober
 from .reader import Reader
 
 logger = logging.getLogger("torch_sciload")
@@ -28,11 +29,10 @@ _MOST_TRIES = 64
 
 def succeeded(groups: Groups, skip: bool) -> Groups:
     """The samples whose flag is 1 or absent. With ``skip``, an unreadable flag is not 1."""
-    reader, good = Reader(groups, [Field(SUCCESS, default=1)]), np.zeros(len(groups), bool)
+    reader, good = Reader(groups, Prober([Field(SUCCESS, 1)])), np.zeros(len(groups), bool)
 
     def use(found: Found) -> None:
-        flags = numbers_of(found, groups, [SUCCESS], [1], 0)
-        good[found.indices] = flags[:, 0] == 1
+        good[found.at.indices] = numbers_of(found, range(1), [1])[:, 0] == 1
 
     with tqdm(desc="Finding failed samples", total=len(groups), unit="sample", delay=2) as bar:
         for start in range(0, len(groups), _STEP):
@@ -54,7 +54,7 @@ def succeeded(groups: Groups, skip: bool) -> Groups:
 
 def find_keys(groups: Groups, choices: Sequence[Choice], skip: bool) -> dict[str, list[Key]]:
     """Each piece's keys, from the first sample or, with ``skip``, the first that has them."""
-    tries = np.union1d(np.arange(min(len(groups), 8)), groups.firsts[groups.counts > 0])
+    tries = np.union1d(np.arange(min(len(groups), 8)), groups.firsts[:-1][groups.counts > 0])
     errors = []
     for index in itertools.islice(tries.tolist(), _MOST_TRIES if skip else 1):
         try:
@@ -65,20 +65,15 @@ def find_keys(groups: Groups, choices: Sequence[Choice], skip: bool) -> dict[str
 
 
 def _keys_of(groups: Groups, index: int, choices: Sequence[Choice]) -> dict[str, list[Key]]:
-    """One sample's keys. They are journaled, so that a later run need not open HDF5 at all."""
-    name, where, file = groups.name(index), groups.origin(index), int(groups.file_of(index))
-    with groups.files.open(file) as source:
-        journal = Journal(source, groups.files.location(file), f"keys {name!a} {choices!a}")
-        for entry in journal.read():
-            return {
-                piece: [
-                    Key(key, tuple(paths), tuple(map(tuple, shapes))) for key, paths, shapes in some
-                ]
-                for piece, some in json.loads(entry).items()
-            }
-        with open_hdf5(source) as h5:
-            if (sample := h5.get(encode(f"/{name}"))) is None:
-                raise DataError(f"{where}: the file has no such sample. List them again.")
-            keys = {choice.piece: choice.resolve(sample, where) for choice in choices}
-    journal.append([json.dumps(keys).encode()])
-    return keys
+    name, where = groups.name(index), groups.origin(index)
+
+    def ask(h5: Any) -> tuple[Any, bool]:
+        if (sample := h5.get(path := encode(f"/{name}"))) is None:
+            raise DataError(f"{where}: the file has no such sample. List them again.")
+        return {it.piece: it.resolve(sample, where) for it in choices}, not leaves_file(h5, path)
+
+    file = int(groups.file_of(index))
+    return {
+        piece: [Key(key, tuple(paths), tuple(map(tuple, shapes))) for key, paths, shapes in some]
+        for piece, some in remembered(groups.files, file, f"keys {name!a} {choices!a}", ask).items()
+    }

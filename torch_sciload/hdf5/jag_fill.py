@@ -15,18 +15,19 @@ from ..core.jit import address_of, array_at, kernel
 from ..core.source import address
 from ..core.syscalls import Ints, read_at
 from .found import Found
-from .groups import Groups
 from .jag_keys import Key
 from .jag_schema import PIECES, JagSchema
 from .lbann.text import to_number
+from .located import Located
 
 Floats = NDArray[np.float32]
 
 _PIECE_VALUES = 1 << 14  # read at once, and still in the cache when they are arranged
+_NO_FILES = np.empty(0, np.int64)
 
 
 class Filler:
-    """Puts samples into a batch. The fields that it needs are `paths`, in that order.
+    """Puts samples into a batch.
 
     Args:
         dtypes: The dtype that each output will finally have.
@@ -34,20 +35,12 @@ class Filler:
 
     def __init__(
         self,
-        groups: Groups,
         keys: Mapping[str, Sequence[Key]],
         schema: JagSchema,
         dtypes: Mapping[str, torch.dtype],
     ) -> None:
-        self.groups, self.schema, self.views = groups, schema, len(keys["images"])
-        self.paths = [path for piece in PIECES for key in keys[piece] for path in key.paths]
-        shapes = (shape for piece in PIECES[1:] for key in keys[piece] for shape in key.shapes)
-        self._sizes = [math.prod(shape) for shape in shapes]
-        self._scale, self._bias = (
-            np.append(terms["scalars"], terms["inputs"]) for terms in (schema.scale, schema.bias)
-        )
-        split = schema.sizes["scalars"]
-        self._columns = {"scalars": slice(0, split), "inputs": slice(split, len(self._scale))}
+        self._schema = schema
+        self._sizes = {p: [math.prod(s) for key in keys[p] for s in key.shapes] for p in PIECES[1:]}
         self._outputs = {}
         for name, dtype in dtypes.items():
             wide = dtype.itemsize > 4 or not dtype.is_floating_point
@@ -62,81 +55,92 @@ class Filler:
             for terms in (schema.scale, schema.bias)
         ]
 
-    def fill(self, batch: Batch, found: Found) -> None:
-        """Write every output of the samples in ``found``."""
-        numbers = numbers_of(found, self.groups, self.paths, self._sizes, self.views)
+    def fill(self, batch: Batch, pieces: Mapping[str, range], found: Found) -> None:
+        """Write some pieces of the samples in ``found``, given the numbers of their fields."""
         for name, (shape, dtype, places) in self._outputs.items():
             if (block := batch.block(name, shape, dtype)) is None:
                 raise UsageError(f"{batch.size:,} samples are too many. Use smaller batches.")
-            flat = block.reshape(batch.size, -1)
             for piece, place in places:
-                if piece == "images":
-                    self._images(found, flat[:, place])
-                    continue
-                at = self._columns[piece]
-                values, lost = scaled(numbers[:, at], self._scale[at], self._bias[at], dtype)
-                if lost:
-                    field = np.searchsorted(np.cumsum(self._sizes), at.start + lost[1], "right")
-                    raise self._too_large(found, lost[0], self.views + int(field), dtype)
-                flat[found.positions, place] = values
+                if fields := pieces.get(piece):
+                    out = block.reshape(batch.size, -1)[:, place]
+                    if piece == "images":
+                        self._images(found, fields, out)
+                    else:
+                        self._numbers(found, fields, out, piece)
 
-    def _images(self, found: Found, out: NDArray[Any]) -> None:
-        size, shape, kinds = self._image_size, self.schema.image_shape, found.kinds[: self.views]
-        for view, kind in enumerate(kinds):
+    def _numbers(self, found: Found, fields: range, out: NDArray[Any], piece: str) -> None:
+        sizes = self._sizes[piece] if len(fields) > 1 else [out.shape[1]]
+        scale, bias = self._schema.scale[piece], self._schema.bias[piece]
+        out[found.at.positions], lost = scaled(
+            numbers_of(found, fields, sizes), scale, bias, out.dtype
+        )
+        if lost:
+            field = fields[np.searchsorted(np.cumsum(sizes), lost[1], "right")]
+            raise _too_large(found, lost[0], field, out.dtype)
+
+    def _images(self, found: Found, views: range, out: NDArray[Any]) -> None:
+        size, shape, at = self._image_size, self._schema.image_shape, found.at
+        kinds = dict(zip(found.kinds[: len(views)], views))  # images are always the first fields
+        for kind, view in kinds.items():
             if kind.shape == shape != (*shape[1:], shape[0]) and shape[0] > 1:
                 raise DataError(
-                    f"{_where(found, self.groups, 0, self.paths[view])} is stored as {shape}, but "
-                    "a JAG image has its channel last. Read it with Hdf5Dataset."
+                    f"{found.where(0, view)} is stored as {shape}, but a JAG image has its channel "
+                    "last. Read it with Hdf5Dataset."
                 )
         stored = {(kind.storage, kind.dtype, math.prod(kind.shape + kind.inner)) for kind in kinds}
-        starts = address(out) + out.strides[0] * found.positions[:, None]
-        targets = starts + 4 * size * np.arange(self.views)
+        starts = address(out) + out.strides[0] * at.positions[:, None]
+        targets = starts + np.arange(0, 4 * size * len(views), 4 * size)
         if out.dtype == np.float32 and stored == {("plain", "<f4", size)}:
-            self._run(found, found.handles, found.offsets(range(self.views)), targets)
-            return
-        for view in range(self.views):
-            values = _values(found, self.groups, view, self.paths[view], size)
+            offsets = found.offsets(views)
+            if at.remote:
+                at.prefetch(offsets, np.full(offsets.shape, 4 * size))
+            return self._run(at, at.handles, offsets, targets)
+        for view in views:
+            values = _values(found, view, size)
             if values.dtype != np.float32:
                 values = self._wide_image(found, view, values, out.dtype)
             else:
                 sources = address(values) + values.strides[0] * np.arange(len(values))[:, None]
                 if out.dtype == np.float32:
-                    self._run(found, None, sources, targets[:, [view]])
+                    self._run(at, _NO_FILES, sources, targets[:, [view]])
                     continue
                 done = buffers.empty(values.shape, np.float32, scratch=True)
-                self._run(found, None, sources, sources - address(values) + address(done))
+                self._run(at, _NO_FILES, sources, sources - address(values) + address(done))
                 values = done
-            out[found.positions, view * size : (view + 1) * size] = values
+            out[at.positions, view * size : (view + 1) * size] = values
 
-    def _run(self, found: Found, handles: Ints | None, sources: Ints, targets: Ints) -> None:
+    def _run(self, at: Located, handles: Ints, sources: Ints, targets: Ints) -> None:
         """Run the kernel on the threads. Without handles, the sources are addresses in memory."""
-        size, (scale, bias) = self._image_size, self._image_terms
+        size, (scale, bias), last = self._image_size, self._image_terms, self._schema.channels_last
 
         def work(rows: slice) -> None:
-            files = np.empty(0, np.int64) if handles is None else handles[rows]
-            scratch, last = np.empty(self._piece, np.float32), self.schema.channels_last
-            failed = _arrange(files, sources[rows], targets[rows], size, scratch, scale, bias, last)
+            scratch = np.empty(self._piece, np.float32)
+            failed = _arrange(
+                handles[rows], sources[rows], targets[rows], size, scratch, scale, bias, last
+            )
             if failed >= 0:
                 row, view = divmod(failed, sources.shape[1])
-                raise found.failure(rows.start + row, int(sources[rows][row, view]) + 4 * size)
+                raise at.source(rows.start + row).failure(int(sources[rows][row, view]) + 4 * size)
 
-        pieces = threads.split(len(sources), 8 * size * sources.size, found.threads)
-        threads.run(work, pieces, found.threads)
+        threads.run(
+            work, threads.split(len(sources), 8 * size * sources.size, at.threads), at.threads
+        )
 
     def _wide_image(self, found: Found, view: int, values: NDArray[Any], dtype: Any) -> Any:
         """An image that is not stored as float32 is normalized in float64."""
-        schema, count = self.schema, len(values)
+        schema, count = self._schema, len(values)
         pixels = values.reshape(count, -1, schema.image_shape[0])
         pixels, lost = scaled(pixels, schema.scale["images"], schema.bias["images"], dtype)
         if lost:
-            raise self._too_large(found, lost[0], view, dtype)
+            raise _too_large(found, lost[0], view, dtype)
         return (pixels if schema.channels_last else pixels.swapaxes(1, 2)).reshape(count, -1)
 
-    def _too_large(self, found: Found, row: int, field: int, dtype: Any) -> DataError:
-        return DataError(
-            f"{_where(found, self.groups, row, self.paths[field])} is too large for {dtype}. "
-            "Normalize it, or pass dtype=torch.float64."
-        )
+
+def _too_large(found: Found, row: int, field: int, dtype: Any) -> DataError:
+    return DataError(
+        f"{found.where(row, field)} is too large for {dtype}. Normalize it, or pass "
+        "dtype=torch.float64."
+    )
 
 
 def scaled(
@@ -150,23 +154,14 @@ def scaled(
     return result, np.argwhere(infinite > np.isinf(values))[:1].ravel().tolist()
 
 
-def numbers_of(
-    found: Found, groups: Groups, paths: Sequence[str], sizes: Sequence[int], first: int
-) -> NDArray[np.float64]:
-    """``(samples, sum(sizes))`` values of the fields from ``first`` on, each of its own size."""
-    kinds, fields = found.kinds[first:], range(first, len(paths))
-    if not fields:
-        return np.empty((len(found.positions), 0))
-    fits = (
-        k.dtype[1] in "fiub" and math.prod(k.shape + k.inner) == n for k, n in zip(kinds, sizes)
-    )
-    if all(fits) and (numbers := found.numbers(fields)) is not None:
+def numbers_of(found: Found, fields: range, sizes: list[int]) -> NDArray[Any]:
+    """``(samples, sum(sizes))`` values of some fields, each of its own size."""
+    if (numbers := found.numbers(fields, sizes)) is not None:
         return numbers
-    columns = [_values(found, groups, k, paths[k], size) for k, size in zip(fields, sizes)]
-    return np.concatenate(columns, 1, dtype=np.float64)
+    return np.concatenate(list(map(_values, [found] * len(sizes), fields, sizes)), 1, dtype="f8")
 
 
-def _values(found: Found, groups: Groups, field: int, path: str, size: int) -> NDArray[Any]:
+def _values(found: Found, field: int, size: int) -> NDArray[Any]:
     """A field as ``(samples, size)`` real numbers, however it is stored."""
     column = found.column(field)
     rows = []
@@ -183,13 +178,9 @@ def _values(found: Found, groups: Groups, field: int, path: str, size: int) -> N
         else:
             rows.append(value.ravel())
             continue
-        raise DataError(f"{_where(found, groups, row, path)} {problem}, or leave the key out.")
+        raise DataError(f"{found.where(row, field)} {problem}, or leave the key out.")
     stacked = np.stack(rows) if isinstance(column, list) else column.reshape(-1, size)
     return np.ascontiguousarray(stacked)
-
-
-def _where(found: Found, groups: Groups, row: int, path: str) -> str:
-    return f"{groups.origin(int(found.indices[row]))}: {path!r}"
 
 
 @kernel

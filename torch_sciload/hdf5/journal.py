@@ -6,19 +6,22 @@ stamp, so one that is torn, damaged or out of date is as good as absent. Writers
 
 import contextlib
 import hashlib
+import json
 import os
 import struct
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import platformdirs
 
+from ..core.files import FileList
 from ..core.source import Source
-from .files import is_versioned
+from .files import is_versioned, open_hdf5
 
 _HEAD = struct.Struct("=4s8sIq")  # the mark, the version's digest, the body's checksum and size
-_MARK = b"\x89SL3"  # to be changed with the meaning of any answer
+_MARK = b"\x89SL4"  # to be changed with the meaning of any answer
 _TICK_NS = 10_000_000  # two writes this close may leave a file with the same mtime
 
 
@@ -35,15 +38,34 @@ def is_writable() -> bool:
     return os.access(folder(), os.W_OK)
 
 
+def remembered(
+    files: FileList, file: int, question: str, ask: Callable[[Any], tuple[Any, bool]]
+) -> Any:
+    """The answer to a question about a file, as JSON holds it, so that later runs open no HDF5.
+
+    ``ask`` takes the ``h5py.File``, and gives the answer and whether it rests on that file alone.
+    """
+    with files.open(file) as source:
+        journal = Journal(source, files.location(file), question)
+        for entry in journal.read():
+            return json.loads(entry)
+        with open_hdf5(source) as h5:
+            answer, lasting = ask(h5)
+    entry = json.dumps(answer).encode()
+    journal.append([entry] * lasting)
+    return json.loads(entry)
+
+
 class Journal:
     """The entries about one version of one file. A cache that cannot be used looks empty."""
 
-    __slots__ = ("_end", "_path", "_version", "stamp")
+    __slots__ = ("_end", "_path", "_version", "stamp", "versioned")
 
     def __init__(self, source: Source, location: str, question: str) -> None:
         subject = _MARK + os.fsencode(location) + question.encode()
         name = hashlib.blake2b(subject, digest_size=16).hexdigest()
-        self._path = os.path.join(folder(), name[:2], name[2:]) if is_versioned(source) else ""
+        self.versioned = is_versioned(source)
+        self._path = os.path.join(folder(), name[:2], name[2:]) if self.versioned else ""
         self._version = hashlib.blake2b(f"{name}{source.stamp}".encode(), digest_size=8).digest()
         self.stamp, self._end = source.stamp, 0
         if 0 <= (age := time.time_ns() - source.stamp[1]) < _TICK_NS:

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -15,9 +15,10 @@ from h5py import h5d, h5g, h5i, h5l, h5t
 from ..core.errors import DataError
 from ..core.source import LocalSource, Source
 from . import chunks, headers, virtual
-from .fields import Field, Kind
-from .files import H5PY_ERRORS, MOST_LINKS, encode, leaves_file, text_of, unreadable
+from .fields import Field, Kind, Shape
+from .files import H5PY_ERRORS, MOST_LINKS, encode, leaves_file, open_hdf5, text_of, unreadable
 from .heaps import REFERENCE
+from .records import Place
 
 _INLINE_BYTES = 256  # values up to this size are kept in the index
 _MOST_SIGNATURES = 4096
@@ -25,23 +26,28 @@ _TEXT, _ELSEWHERE = Kind("text"), Kind("h5py")
 _NO_HEADER = b"", b"", 0
 _NOT_FROM_URL = "it lies in another file, which a URL cannot lead to. Read a local copy."
 
-# A field's kind; its offset, or its bytes or chunk table; and its rows, if stacked.
-Place = tuple[Kind, int | bytes, int]
-
 
 class Prober:
     """Locates some fields. With ``stacked``, the first axis of a dataset counts samples."""
 
-    def __init__(self, fields: Sequence[Field], stacked: bool) -> None:
+    def __init__(self, fields: Sequence[Field], stacked: bool = False) -> None:
         self.fields, self.stacked = fields, stacked
-        self._known: dict[tuple[int, int, bytes], tuple[Kind, int, int]] = {}
+        # By field, base and signature: the kind, and the stored shape and bytes.
+        self._known: dict[tuple[int, int, bytes], tuple[Kind, Shape, int]] = {}
         self._parents: dict[bytes, list[tuple[int, bytes]]] = {}
         for number, field in enumerate(fields):
             parent, leaf = posixpath.split(encode(field.path).rstrip(b"/"))
             self._parents.setdefault(parent, []).append((number, leaf))
 
-    def locate(self, file: "OpenFile", name: str) -> list[Place]:
-        """Every field of the sample whose group is ``name``."""
+    def locate(self, source: Source, names: list[str]) -> Iterator[tuple[str, list[Place], bool]]:
+        """Each sample's name, its fields, and whether what was found rests on this file alone."""
+        with open_hdf5(source) as h5:
+            file = OpenFile(source, h5)
+            for name in dict.fromkeys(names):
+                file.lasting = True
+                yield name, self._sample(file, name), file.lasting
+
+    def _sample(self, file: "OpenFile", name: str) -> list[Place]:
         places: list[Any] = [None] * len(self.fields)
         root = encode(f"/{name}/")
         for parent, leaves in self._parents.items():
@@ -59,8 +65,13 @@ class Prober:
         field = self.fields[number]
         signature, layout, place = file.header(group, leaf)
         extent, key = headers.extent(layout, place, file.base), (number, file.base, signature)
-        if extent and (known := self._known.get(key)) and known[1] == extent[1]:
-            return self._plain(file, number, known[0], *extent, known[2])
+        if known := self._known.get(key):
+            kind, shape, size = known
+            rows = shape[0] if kind.stacked else -1
+            if kind.storage == "chunked":
+                return kind, chunks.table(h5d.open(group, leaf), shape, kind.chunks), rows
+            if extent and extent[1] == size:
+                return self._plain(file, number, kind, *extent, rows)
         if layout:
             found, foreign = h5py.Dataset(h5d.open(group, leaf), readonly=True), False
         else:
@@ -90,15 +101,19 @@ class Prober:
         if not small if heap else _is_direct(found.id.get_type(), dtype, field.members):
             if extent and extent[1] == size:
                 kind = stored._replace(storage="inline" if small else "plain")
-                if len(self._known) >= _MOST_SIGNATURES:
-                    self._known.clear()
-                if signature:
-                    self._known[key] = kind, size, rows
+                self._remember(key, kind, shape, size)
                 return self._plain(file, number, kind, *extent, rows)
             chunky = not small and headers.has_plain_chunks(layout, found.maxshape)
             if chunky and (chunked := chunks.describe(found, creation, stored, file.base)):
-                return *chunked, rows
+                self._remember(key, chunked, shape, size)
+                return chunked, chunks.table(found.id, shape, chunked.chunks), rows
         return _inline(found[...], field) if small else (kind, b"", rows)
+
+    def _remember(self, key: tuple[int, int, bytes], kind: Kind, shape: Shape, size: int) -> None:
+        if len(self._known) >= _MOST_SIGNATURES:
+            self._known.clear()
+        if key[2]:
+            self._known[key] = kind, shape, size
 
     def _plain(
         self, file: "OpenFile", number: int, kind: Kind, offset: int, size: int, rows: int

@@ -1,6 +1,5 @@
 """The dataset that a pair of schemas describes: fields coerced, normalized, reordered, packed."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Unpack
@@ -18,6 +17,7 @@ from ..dataset import Hdf5Dataset, find_groups
 from ..fields import Field
 from ..found import Found
 from ..jag_fill import scaled
+from ..probe import Prober
 from ..reader import Reader
 from .schemas import Rule, read_schemas
 
@@ -49,10 +49,7 @@ class SchemaDataset(Hdf5Dataset):
         fields = [path for members in paths.values() for path in members]
         skip = options.get("on_error") == "skip"
         groups = find_groups(files, fields, base_dir, storage_options, skip)
-        self._start(Reader(groups, list(map(Field, fields))), list(paths), options)
-
-    def _read(self, indices: Ints, batch: Batch) -> None:
-        self._reader.each(indices, batch, functools.partial(self._fill, batch))
+        self._start(Reader(groups, Prober(list(map(Field, fields)))), list(paths), options)
 
     def _fill(self, batch: Batch, found: Found) -> None:
         first = 0
@@ -60,11 +57,13 @@ class SchemaDataset(Hdf5Dataset):
             columns = [found.column(first + k) for k in range(len(rules))]
             first += len(rules)
             if not any(isinstance(column, list) for column in columns):
-                batch.assign(name, found.positions, self._output(name, columns, found.indices))
+                batch.assign(
+                    name, found.at.positions, self._output(name, columns, found.at.indices)
+                )
                 continue
-            for row, position in enumerate(found.positions.tolist()):  # text, or uneven lengths
+            for row, position in enumerate(found.at.positions.tolist()):  # text, or uneven lengths
                 values = [c[row] if isinstance(c[row], str) else c[row][None] for c in columns]
-                output = self._output(name, values, found.indices[row:])
+                output = self._output(name, values, found.at.indices[row:])
                 batch.put(name, position, output if isinstance(output, str) else output[0])
 
     def _output(self, name: str, columns: list[Any], indices: Ints) -> Any:

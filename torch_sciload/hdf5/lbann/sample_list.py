@@ -253,8 +253,6 @@ def write_sample_list(
         children = root_children(groups.files, file) if numbers == 2 else []
         at_root = len(set(included).intersection(children)) == len(included)
         excluded = sorted(set(children).difference(included)) if at_root else []
-        if names.count("") > 1:
-            raise UsageError(f"{location}: a sample list names groups, not rows. Save the indices.")
         if (layout.excludes and not at_root) or (not numbers and included != ["."]):
             raise UsageError(f"{location}: {form} cannot name these samples. Leave form out.")
         names = excluded if layout.excludes else included if numbers else []
