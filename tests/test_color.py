@@ -5,6 +5,7 @@ from fractions import Fraction as F
 import numpy as np
 import pytest
 import torch
+from transform_paths import path  # noqa: F401
 
 import torch_sciload as sl
 from torch_sciload.transforms import ConvertColor, convert_color, mixing
@@ -71,6 +72,16 @@ def test_ycbcr_converts_back(device, bits, error):
     batch = pixels(3, bits).to(device)
     back = convert_color(convert_color(batch, "rgb", "ycbcr"), "ycbcr", "rgb")
     assert (back.long() - batch.long()).abs().max() <= error
+
+
+@pytest.mark.parametrize("scale", [1, 3e38])
+@pytest.mark.parametrize("target", TARGETS)
+def test_floats_are_mixed_to_rounding_without_overflow(device, target, scale):
+    batch = pixels(3) / 255 * scale
+    rows = batch.movedim(1, -1).flatten(0, 2).tolist()
+    expected = [float(v) for row in rows for v in exact(list(map(F, row)), "rgb", target, 1, 1)]
+    found = convert_color(batch.to(device), "rgb", target).movedim(1, -1).flatten()
+    assert found.tolist() == pytest.approx(expected, abs=3e-7 * scale)
 
 
 def test_signed_and_float_values_are_kept(device):

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from transform_paths import path  # noqa: F401
 
 import torch_sciload as sl
 from torch_sciload.transforms import Erase, RandomErase, erase
@@ -13,14 +14,6 @@ DTYPES = [
     *(torch.uint64, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex64, torch.complex128),
 ]
-
-
-@pytest.fixture(autouse=True, params=["kernel", "torch"])
-def path(request, monkeypatch):
-    """Runs each test through the CPU kernel, and through the torch ops that a GPU would run."""
-    if request.param == "torch":
-        for module in sl.transforms.boxes, sl.transforms.regions:
-            monkeypatch.setattr(module, "on_host", lambda *_: False)
 
 
 def erased(length, anchor, shape, device, **options):
@@ -154,7 +147,6 @@ def test_fills_are_exact(device, dtype, fill, value):
         ({"anchor": "top"}, "must be numbers"),
         ({"normalized": True, "normalized_shape": True}, "alone"),
         ({"fill_value": 300}, "300 is not within 0 to 255"),
-        ({"fill_value": torch.tensor(-1.5)}, "not within"),
         ({"fill_value": math.nan}, "not within"),
         ({"fill_value": [1, 2], "shape": [0, 0]}, "2 values, but a sample has 3 channels"),
         ({"fill_value": [1, 2, 3], "layout": "DHW", "axis_names": "HW"}, "no channel axis"),
@@ -166,6 +158,15 @@ def test_bad_arguments_are_named(options, message):
     data = torch.ones(2, 3, 4, 4, dtype=torch.uint8)
     with pytest.raises(sl.UsageError, match=message):
         erase(data, **{"anchor": [0, 0], "shape": [1, 1], **options})
+
+
+def test_a_fill_that_does_not_fit_raises_or_if_unseen_saturates(path):  # noqa: F811
+    data, fill = torch.ones(2, 1, dtype=torch.uint8), torch.tensor([[-1.5], [300]])
+    if path == "device parameters":
+        assert erase(data, [0], [1], fill_value=fill).tolist() == [[0], [255]]
+    else:
+        with pytest.raises(sl.UsageError, match="not within"):
+            erase(data, [0], [1], fill_value=fill)
 
 
 def test_a_fill_for_each_sample_is_not_mistaken_for_one_along_w():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.functional import interpolate
+from transform_paths import path  # noqa: F401
 
 import torch_sciload as sl
 from torch_sciload import transforms as T
@@ -19,14 +20,9 @@ MOVERS = {
 }
 
 
-@pytest.fixture(autouse=True, params=["kernel", "torch"])
-def path(request, monkeypatch):
-    """Runs each test through the CPU kernels, and through the torch ops that a GPU would run."""
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    if request.param == "torch":
-        for module in T.windows, T.crops, T.warps, T.resizing:
-            monkeypatch.setattr(module, "on_host", lambda *_: False)
-    return request.param
 
 
 def ramp(*shape, dtype=torch.int32):
@@ -59,6 +55,37 @@ def test_turns_match_torch(device, shape):
     assert torch.equal(T.rot90(data, 3), data.rot90(3, (2, 3)))
 
 
+def test_windows_of_any_strides_match_numpy(device):
+    rng = np.random.default_rng(0)
+    for _ in range(120):
+        layout, side = "".join(rng.permutation(list("CHW"))), int(rng.choice([1, 5, 8, 21, 70]))
+        shape = [3, *(rng.choice([1, 3, 9]) if name == "C" else side for name in layout)]
+        order, step = rng.permutation(4).tolist(), int(rng.choice([1, 1, 2]))
+        dtype = [torch.uint8, torch.uint16, torch.float32, torch.int64][rng.integers(4)]
+        stored = ramp(*[shape[axis] + 1 for axis in order], step, dtype=dtype).to(device)
+        data = stored[1:, 1:, 1:, 1:, 0].movedim((0, 1, 2, 3), order)
+        turns, flags = rng.integers(0, 4, 3), rng.random((3, 2)) < 0.5
+        size, axes = (side + 1) // 2, [layout.index(name) for name in "HW"]
+        corners = rng.integers(0, side - size + 1, (3, 2))
+        results = (
+            T.rot90(data, turns, layout=layout),
+            T.flip(data, flags, layout=layout),
+            T.crop(data, corners, size, layout=layout),
+        )
+        for n, sample in enumerate(data.cpu().numpy()):
+            window = sample
+            for axis, at in zip(axes, corners[n]):
+                window = window.take(range(at, at + size), axis)
+            flipped = np.flip(sample, np.compress(flags[n], axes))
+            for got, want in zip(results, [np.rot90(sample, turns[n], axes), flipped, window]):
+                np.testing.assert_array_equal(got[n].cpu().numpy(), want, strict=True)
+
+
+def test_one_large_sample_is_shared_among_threads(device):
+    data = ramp(1, 3, 1030, 1030).to(device)
+    assert torch.equal(T.rot90(data, 1), data.rot90(1, (2, 3)))
+
+
 def test_all_eight_symmetries_are_equally_likely():
     out = T.RandomRot90(mirror=True, seed=0)(ramp(1, 2, 2).expand(1600, 2, 2))
     assert out.unique(dim=0, return_counts=True)[1].tolist() == pytest.approx([200] * 8, abs=50)
@@ -82,8 +109,8 @@ def test_crops_reach_every_place_and_make_a_ragged_batch_dense(device):
     assert T.CenterCrop(2)(ragged)[:2].tolist() == [[1, 2], [0, 1]]
 
 
-def test_corners_outside_raise_where_they_can_be_seen(path):
-    if path == "kernel":
+def test_corners_outside_raise_where_they_can_be_seen(path):  # noqa: F811
+    if path != "device parameters":
         with pytest.raises(sl.UsageError, match=r"corners must be 0 to \[2\]"):
             T.crop(ramp(1, 4), [3], 2)
         with pytest.raises(sl.UsageError, match="Keep it inside"):

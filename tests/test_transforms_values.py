@@ -6,17 +6,10 @@ import pytest
 import torch
 from astropy import visualization
 from astropy.stats import mad_std
+from transform_paths import path  # noqa: F401
 
 import torch_sciload as sl
 from torch_sciload import transforms as T
-
-
-@pytest.fixture(autouse=True, params=["kernel", "torch"])
-def path(request, monkeypatch):
-    """Runs each test through the CPU kernels, and through the torch ops that a GPU would run."""
-    if request.param == "torch":
-        for module in T.normalizing, T.statistics, T.stretching, T.nans:
-            monkeypatch.setattr(module, "on_host", lambda *_: False)
 
 
 def sky(*shape, dtype=np.float32):
@@ -146,6 +139,32 @@ def test_stretches_match_astropy(device, dtype, kind, a, oracle):
     want = oracle(exact, clip=False)
     np.testing.assert_allclose(out, [want, -want], rtol=6e-7 if dtype == np.float32 else 1e-8)
     check(T.Stretch(kind, a=a, clip=True)(data - 0.5)[0], oracle(exact - 0.5))
+
+
+def test_float64_is_stretched_to_its_last_bits(device):
+    values = np.geomspace(1e-300, 1e300, 20001)
+    data = torch.from_numpy(values)[None].to(device)
+    asinh, log = np.arcsinh(values) / np.arcsinh(1), np.log1p(values) / np.log1p(1)
+    for kind, want in ("asinh", asinh), ("log", log):
+        np.testing.assert_allclose(T.stretch(data, kind, a=1)[0].cpu(), want, rtol=2e-15)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.int64, torch.bfloat16])
+def test_every_dtype_is_stretched_as_its_values(device, dtype):
+    data = torch.tensor([[0, 1, 100, 40960]]).to(device, dtype)
+    out = T.stretch(data, "log")
+    assert out.dtype == (dtype if dtype.is_floating_point else torch.float32)
+    torch.testing.assert_close(out, ((1000 * data.double()).log1p() / math.log(1001)).to(out))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_only_nan_is_filled_whatever_its_sign(device, dtype):
+    top = torch.finfo(dtype).max
+    data = torch.tensor([[math.nan, math.inf, top, 0]], dtype=dtype, device=device)
+    assert T.FillNaN(2)(torch.cat([data, -data])).tolist() == [
+        [2, math.inf, top, 0],
+        [2, -math.inf, -top, 0],
+    ]
 
 
 @pytest.mark.parametrize(

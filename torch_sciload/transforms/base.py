@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..batching.ragged import RaggedBatch
 from ..core.errors import UsageError
 from ..core.samples import IN_SAMPLE_TRANSFORM, Sample, SampleTuple
-from .layout import Batch, find_axes, sample_layout, sample_ndim, sizes, spatial_names
+from .layout import Batch, count_of, find_axes, sample_layout, sample_ndim, sizes, spatial_names
 
 Keys = str | Sequence[Hashable] | None
 
@@ -24,6 +24,18 @@ class Part(NamedTuple):
     data: Batch  # always has the batch axis
     layout: str | None
     role: str | None  # see `role_of`
+    keys: list[Any]  # of all the outputs that are transformed with it
+
+    def option(self, value: Any, default: Any = None) -> Any:
+        """This output's value of an option that may be a mapping by key."""
+        if not isinstance(value, Mapping):
+            return value
+        for key in value:
+            if key not in self.keys:
+                raise UsageError(
+                    f"An option names {key!r}, but the outputs transformed are {self.keys}."
+                )
+        return value.get(self.key, default)
 
 
 class Transform(nn.Module):
@@ -94,13 +106,14 @@ class Transform(nn.Module):
             top = max([_rank(value, False) for value in chosen.values()])
             lone = lone and top != len(self.layout)  # else the caller has added a batch axis
             sample_layout(self.layout, top + lone)
-        parts = [self._part(key, value, lone) for key, value in chosen.items()]
+        keys = list(chosen)
+        parts = [self._part(key, chosen[key], lone, keys) for key in keys]
         if len(parts) > 1 and self.moves_pixels and self.keys is None:
             names = [spatial_names(part.layout, sample_ndim(part.data)) for part in parts]
             shared_grid(parts, "".join([a for a in names[0] if all(a in n for n in names)]))
         results: dict[Any, Any] = self.transform_all(parts)
         if lone:
-            results = {key: data[0] for key, data in results.items()}
+            results = {key: data.squeeze(0) for key, data in results.items()}
         for key, value in chosen.items():
             if type(value) is not Tensor and tv_mark(value):
                 results[key] = results[key].as_subclass(type(value))
@@ -108,7 +121,8 @@ class Transform(nn.Module):
 
     def _choose(self, outputs: dict[Any, Any], lone: bool) -> list[Any]:
         name = type(self).__name__
-        if self.moves_pixels and any(tv_mark(v) in _COORDINATES for v in outputs.values()):
+        others = {key: value for key, value in outputs.items() if type(value) is not Tensor}
+        if self.moves_pixels and any(tv_mark(v) in _COORDINATES for v in others.values()):
             raise UsageError(f"{name} cannot move boxes or key points. Use torchvision's own.")
         if self.keys is not None:
             for key in self.keys:
@@ -129,12 +143,13 @@ class Transform(nn.Module):
                 f"{name} cannot tell which of {found or list(outputs)} to transform. "
                 "List them in keys=."
             )
-        for key, value in outputs.items() if self.moves_pixels else ():
-            if not lone and _rank(value, True) > 1 and len(value) != len(outputs[found[0]]):
+        for key, value in outputs.items() if self.moves_pixels and not lone else ():
+            if _rank(value, True) > 1 and count_of(value) != count_of(outputs[found[0]]):
                 raise UsageError(
                     f"{found[0]!r} and {key!r} differ in their first axis, so this is no batch. "
                     f"For one sample call {name}.per_sample; or list the images in keys=."
                 )
+        for key, value in others.items() if self.moves_pixels else ():
             if not isinstance(value, (Tensor, RaggedBatch)) and _holds_image(value, 3 - lone):
                 raise UsageError(
                     f"{name} would leave behind {key!r}, a {type(value).__name__}. Make each of "
@@ -142,7 +157,7 @@ class Transform(nn.Module):
                 )
         return found
 
-    def _part(self, key: Any, value: Batch, lone: bool) -> Part:
+    def _part(self, key: Any, value: Batch, lone: bool, keys: list[Any]) -> Part:
         layout, rank, role = self.layout, _rank(value, lone), role_of(key, value)
         if rank == 0:
             raise UsageError(f"{type(self).__name__} needs a batch of arrays, not of numbers.")
@@ -151,10 +166,10 @@ class Transform(nn.Module):
             layout = layout if len(layout) == rank else None
         if isinstance(value, Tensor):
             value = value.as_subclass(Tensor) if role and tv_mark(value) else value
-            value = value[None] if lone else value
+            value = value.unsqueeze(0) if lone else value
         elif lone:
             raise UsageError(f"{key!r} is a RaggedBatch inside one sample. Transform the batch.")
-        return Part(key, value, layout, role)
+        return Part(key, value, layout, role, keys)
 
 
 _COORDINATES = ("BoundingBoxes", "KeyPoints")
@@ -190,10 +205,11 @@ def shared_grid(parts: list[Part], names: str | None) -> tuple[str, list[list[in
     """The axes to work on, by default D, H and W, and their `sizes`, which all outputs share."""
     first = parts[0]
     names = names or spatial_names(first.layout, sample_ndim(first.data))
-    grids = [sizes(p.data, find_axes(names, p.layout, sample_ndim(p.data))) for p in parts]
-    for part, grid in zip(parts[1:], grids[1:]):
-        ours = grids[0] * (len(first.data) if isinstance(first.data, Tensor) else 1)
-        theirs = grid * (len(part.data) if isinstance(part.data, Tensor) else 1)
+    common = sizes(first.data, find_axes(names, first.layout, sample_ndim(first.data)))
+    for part in parts[1:]:
+        grid = sizes(part.data, find_axes(names, part.layout, sample_ndim(part.data)))
+        ours = common * (count_of(first.data) // len(common))
+        theirs = grid * (count_of(part.data) // len(grid))
         if ours != theirs:
             counts = f"{len(ours)} samples", len(theirs)
             a, b = next((pair for pair in zip(ours, theirs) if pair[0] != pair[1]), counts)
@@ -201,7 +217,7 @@ def shared_grid(parts: list[Part], names: str | None) -> tuple[str, list[list[in
                 f"{first.key!r} and {part.key!r} cannot be kept aligned: their axes {names} "
                 f"measure {a} and {b}. List outputs on one pixel grid in keys=, and check layout=."
             )
-    return names, grids[0]
+    return names, common
 
 
 def tv_mark(value: Any) -> str | None:
@@ -245,14 +261,3 @@ def images(outputs: dict[Any, Any], lone: bool, least: int) -> list[Any]:
 def named_keys(keys: Keys, option: Any) -> Keys:
     """``keys``, or else those of an option that is a mapping by key."""
     return list(option) if keys is None and isinstance(option, Mapping) else keys
-
-
-def for_part(option: Any, part: Part, parts: list[Part], default: Any) -> Any:
-    """The value for one output of an option that may be a mapping by key."""
-    if not isinstance(option, Mapping):
-        return option
-    keys = [other.key for other in parts]
-    for key in option:
-        if key not in keys:
-            raise UsageError(f"An option names {key!r}, but the outputs transformed are {keys}.")
-    return option.get(part.key, default)

@@ -9,11 +9,12 @@ from torch import Tensor
 from ..batching.ragged import RaggedBatch
 from ..core import tensors
 from ..core.jit import address_of, array_at, copy_bytes, kernel, prefetch
-from .fills import choose, spread
-from .layout import B, array, each, launch, on_host, to_device, words
+from .host import launch, on_host, words
+from .layout import B, each
+from .parameters import Numbers, choose, spread, to_device
 
 
-def box_mask(batch: Tensor, boxes: Tensor, axes: list[int]) -> Tensor:
+def _box_mask(batch: Tensor, boxes: Numbers, axes: list[int]) -> Tensor:
     """Where ``boxes`` ``(1 or N, regions, 2, axes)`` lie. Axes that they span have length 1.
 
     Along each axis a byte says which of eight regions cover that position, so eight regions cost
@@ -42,21 +43,21 @@ def box_mask(batch: Tensor, boxes: Tensor, axes: list[int]) -> Tensor:
 
 
 def fill_boxes(
-    batch: B, boxes: Tensor, axes: list[int], fill: Tensor, channel: int | None, inplace: bool
+    batch: B, boxes: Numbers, axes: list[int], fill: Tensor, channel: int | None, inplace: bool
 ) -> B:
     """Set ``boxes``, which hold starts then stops within bounds, to a table from `per_channel`."""
     if _kernel_fits(batch, inplace, boxes, fill):
         return _fill_on_host(batch, boxes, axes, fill, channel, inplace, False)
 
-    def dense(data: Tensor, boxes: Tensor, fill: Tensor) -> Tensor:
-        return _blend(data, box_mask(data, boxes, axes), spread(fill, channel, data), inplace)
+    def dense(data: Tensor, boxes: Numbers, fill: Tensor) -> Tensor:
+        return _blend(data, _box_mask(data, boxes, axes), spread(fill, channel, data), inplace)
 
     result = each(batch, dense, boxes, fill)
     return batch if inplace else result
 
 
 def fill_boxes_with_noise(
-    batch: B, boxes: Tensor, axes: list[int], noise: tuple[float, float], seed: int, inplace: bool
+    batch: B, boxes: Numbers, axes: list[int], noise: tuple[float, float], seed: int, inplace: bool
 ) -> B:
     """Set ``boxes`` to normal noise of a mean and deviation. Each device has its own generator."""
     device = batch.device
@@ -64,15 +65,15 @@ def fill_boxes_with_noise(
     if _kernel_fits(batch, inplace, boxes):  # draw only as much as the boxes hold
         samples = list(batch) if isinstance(batch, RaggedBatch) else [batch[0]]
         depth = [np.prod([n for i, n in enumerate(s.shape) if i not in axes]) for s in samples]
-        volume = np.diff(boxes.numpy(), axis=2).prod(-1).sum((1, 2)) * np.array(depth, np.int64)
+        volume = np.diff(boxes, axis=2).prod(-1).sum((1, 2)) * np.array(depth, np.int64)
         if 0 < volume.sum() <= sum(map(Tensor.numel, samples)) * (len(batch) // len(samples)):
             pool = tensors.empty((1, int(volume.sum())), batch.dtype)
             pool.normal_(*noise, generator=generator)
             return _fill_on_host(batch, boxes, axes, pool, None, inplace, True)
 
-    def dense(data: Tensor, boxes: Tensor) -> Tensor:
+    def dense(data: Tensor, boxes: Numbers) -> Tensor:
         values = torch.empty_like(data).normal_(*noise, generator=generator)
-        return _blend(data, box_mask(data, boxes, axes), values, inplace)
+        return _blend(data, _box_mask(data, boxes, axes), values, inplace)
 
     result = each(batch, dense, boxes)
     return batch if inplace else result
@@ -88,14 +89,14 @@ def _blend(data: Tensor, mask: Tensor, fill: Tensor, inplace: bool) -> Tensor:
     return data
 
 
-def _kernel_fits(batch: Tensor | RaggedBatch, inplace: bool, *others: Tensor) -> bool:
+def _kernel_fits(batch: Tensor | RaggedBatch, inplace: bool, *others: Numbers) -> bool:
     parts = [batch] if isinstance(batch, Tensor) else list(batch)
     return on_host(*parts, *others) and (not inplace or all(it.is_contiguous() for it in parts))
 
 
 def _fill_on_host(
     batch: B,
-    boxes: Tensor,
+    boxes: Numbers,
     axes: list[int],
     fill: Tensor,
     channel: int | None,
@@ -121,7 +122,7 @@ def _fill_on_host(
     work, ndim = 0 if noise else nbytes // (8 if inplace else 1), len(rows[0]) - 2
     columns = np.array([axes.index(i) if i in axes else -1 for i in range(ndim)])
     along = _NOISE if noise else _CONSTANT if channel is None else channel
-    plan = np.array(rows), array(boxes), columns, words(fill), along
+    plan = np.array(rows), np.asarray(boxes), columns, words(fill), along
     launch(lambda a, b: _fill(a, b, *plan, np.empty((4, ndim), np.int64)), len(batch), work)
     if inplace:
         torch.autograd.graph.increment_version(targets)  # so that autograd notices the write

@@ -9,7 +9,8 @@ from ..core import tensors
 from ..core.errors import UsageError
 from . import mixing
 from .base import Keys, Part, Transform
-from .layout import B, Batch, array, each, launch, on_host, sample_layout, sample_ndim
+from .host import array, launch, on_host
+from .layout import B, Batch, each, sample_layout, sample_ndim
 
 
 def convert_color(
@@ -59,7 +60,7 @@ def convert_color(
 
     def convert(dense: Tensor) -> Tensor:
         planes = dense.movedim(axis, 1) if axis else dense[:, None]
-        channels = len(planes.unbind(1))
+        channels = int(planes.shape[1])
         if source != "any" and channels != mixing.SOURCES[source][0]:
             raise UsageError(
                 f"{source!r} has {mixing.SOURCES[source][0]} channel(s), but samples of shape "
@@ -92,7 +93,7 @@ def _run(planes: Tensor, mix: mixing.Mix) -> Tensor:
     if copies or not on_host(planes) or (table := mixing.kernel_table(planes.dtype, mix)) is None:
         return mixing.apply(planes, mix)
     out = tensors.empty((len(planes), len(table), *planes.shape[2:]), mix.dtype)
-    values, room = (array(t).reshape(*t.shape[:2], -1) for t in (planes, out))
+    values, room = (it.reshape(*it.shape[:2], -1) for it in (array(planes), array(out)))
     launch(lambda a, b: mixing.mix_planes(values, room, table, a, b), room.shape[2], out.nbytes)
     return out
 

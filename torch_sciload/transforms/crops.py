@@ -1,6 +1,5 @@
 """Cutting a window of one size out of each sample."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,9 @@ from torch import Tensor
 from ..core.errors import UsageError
 from .base import Keys, Part, Transform, shared_grid
 from .draws import RandomTransform
-from .fills import as_rows
-from .layout import Batch, each, find_axes, on_host, sample_ndim, sizes, stacked, to_device
-from .windows import read_windows, steps_of
-
-Size = int | Sequence[int]
-
-
-def as_size(size: Size, axes: int) -> list[int]:
-    """A length for each axis, given one for all or one for each."""
-    lengths = list(size) if isinstance(size, (list, tuple, np.ndarray)) else [size] * axes
-    if len(lengths) != axes or not all(isinstance(n, (int, np.integer)) and n > 0 for n in lengths):
-        raise UsageError(f"size={size!r} must be a positive integer, or {axes} of them.")
-    return [int(n) for n in lengths]  # type: ignore[arg-type]
+from .layout import Batch, each, find_axes, sample_ndim, sizes, stacked
+from .parameters import Numbers, Size, as_rows, as_size, to_device
+from .windows import read_windows
 
 
 def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) -> Tensor:
@@ -44,21 +33,19 @@ def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) ->
     axes = find_axes(None, layout, sample_ndim(batch))
     shape = as_size(size, len(axes))
 
-    def dense(data: Tensor, corners: Tensor) -> Tensor:
+    def dense(data: Tensor, corners: Numbers) -> Tensor:
         (grid,) = sizes(data, axes)
         room = [have - want for have, want in zip(grid, shape)]
         if min(room) < 0:
             raise UsageError(f"Cannot crop {shape} out of {grid}. Crop less, or pad first.")
-        if not on_host(corners):
+        if isinstance(corners, Tensor):
             most = to_device(torch.tensor(room, device="cpu"), corners.device)
             corners = corners.clamp(min=0).minimum(most)
-        elif ((places := corners.numpy()) < 0).any() or (places > room).any():
+        elif any(min(at) < 0 or max(at) > n for at, n in zip(zip(*corners.tolist()), room)):
             raise UsageError(f"To crop {shape} out of {grid}, corners must be 0 to {room}.")
-        steps = steps_of(grid)
-        basis = (0, *steps), *[(step, *[0] * len(axes)) for step in steps]
-        return read_windows(data, axes, shape, corners, basis)
+        return read_windows(data, axes, shape, corners)
 
-    return stacked(each(batch, dense, as_rows("corner", corner, batch, len(axes), whole=True)))
+    return stacked(each(batch, dense, as_rows("corner", corner, batch, torch.int64, len(axes))))
 
 
 class RandomCrop(RandomTransform):
@@ -76,15 +63,14 @@ class RandomCrop(RandomTransform):
         super().__init__(keys, layout, seed)
         self.size = size
 
-    def draw(self, parts: list[Part]) -> Tensor:
+    def draw(self, parts: list[Part]) -> Numbers:
         """``(N, axes)`` corners."""
         names, grid = shared_grid(parts, None)
-        room = np.array(grid) - as_size(self.size, len(names)) + 1
-        u = self.uniform(parts, len(names))
-        return torch.from_numpy((u * room).astype(np.int64))
+        room = np.subtract(grid, [n - 1 for n in as_size(self.size, len(names))])
+        return (self.uniform(parts, len(names)) * room).astype(np.int64)
 
-    def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
-        return {part.key: crop(part.data, drawn, self.size, layout=part.layout) for part in parts}
+    def apply_draw(self, part: Part, drawn: Numbers) -> Batch:
+        return crop(part.data, drawn, self.size, layout=part.layout)
 
 
 class CenterCrop(Transform):

@@ -7,7 +7,6 @@ Each call's numbers are a hash of the seed, of who is drawing and of how often i
 import hashlib
 import math
 import os
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ..core.errors import UsageError
 from ..core.jit import kernel
 from .base import Keys, Part, Transform
-from .layout import Batch
+from .layout import Batch, count_of
 
 Floats = NDArray[np.float64]
-Range = float | tuple[float, float]
 
 _SLOTS, _SLOTS_PER_RANK = 1024, 64
 
@@ -94,22 +91,27 @@ class RandomTransform(Transform):
 
     def uniform(self, parts: list[Part], *shape: int) -> Floats:
         """The next draw: ``(N, *shape)`` numbers in [0, 1)."""
-        data = parts[0].data
-        return self.stream.uniform(data.shape[0] if isinstance(data, Tensor) else len(data), *shape)
+        return self.stream.uniform(count_of(parts[0].data), *shape)
 
     def draw(self, parts: list[Part]) -> Any:
         """The parameters for a batch, made on the host from its shape alone."""
         raise NotImplementedError
 
-    def apply_draw(self, parts: list[Part], drawn: Any) -> dict[Any, Batch]:
-        """The new value of each output."""
+    def apply_draw(self, part: Part, drawn: Any) -> Batch:
+        """The new value of one output."""
         raise NotImplementedError
+
+    def add_outputs(self, parts: list[Part], drawn: Any) -> dict[Any, Batch]:
+        """Any new outputs. In ``eval()`` nothing is drawn, but the batch keeps its outputs."""
+        return {}
 
     def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
         if not self.training:
-            return {part.key: part.data for part in parts}
+            return {part.key: part.data for part in parts} | self.add_outputs(parts, None)
         draw = torch.compiler.disable(self.draw) if torch.compiler.is_compiling() else self.draw
-        return self.apply_draw(parts, draw(parts))
+        drawn = draw(parts)
+        results = {part.key: self.apply_draw(part, drawn) for part in parts}
+        return results | self.add_outputs(parts, drawn)
 
     def get_extra_state(self) -> Tensor:
         """The position for a checkpoint, so that a resumed run does not repeat its draws."""
@@ -119,23 +121,6 @@ class RandomTransform(Transform):
         """Go on from the position in a checkpoint."""
         self.stream.calls, starts = map(int, state.tolist())
         self.stream.starts.fill_(starts)
-
-
-def as_range(name: str, value: Any, low: float, high: float) -> tuple[float, float]:
-    """A number or a ``(least, most)`` pair as a pair, within bounds."""
-    pair = tuple(value) if np.ndim(value) else (value, value)
-    finite = all(isinstance(number, Real) and math.isfinite(number) for number in pair)
-    if len(pair) != 2 or not (finite and low <= pair[0] <= pair[1] <= high):
-        order = ", in increasing order" * (np.ndim(value) > 0)
-        raise UsageError(f"{name}={value!r} must be within {low} to {high}{order}.")
-    return pair
-
-
-def as_number(name: str, value: Any, low: float, high: float) -> Any:
-    """One number, within bounds."""
-    if np.ndim(value):
-        raise UsageError(f"{name}={value!r} must be one number.")
-    return as_range(name, value, low, high)[0]
 
 
 def draw_boxes(

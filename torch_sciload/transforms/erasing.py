@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
-from .base import Keys, Part, Transform, for_part, named_keys, shared_grid
-from .boxes import box_mask, fill_boxes, fill_boxes_with_noise
-from .draws import RandomTransform, Range, as_number, as_range, draw_boxes
-from .fills import fill_for
+from .base import Keys, Part, Transform, named_keys, shared_grid
+from .boxes import fill_boxes, fill_boxes_with_noise
+from .draws import RandomTransform, draw_boxes
 from .layout import B, Batch, each, find_axes, sample_layout, sample_ndim, sizes
+from .parameters import Numbers, Range, as_number, as_range, fill_for
 from .regions import boxes_of
 
 
@@ -114,17 +114,11 @@ class Erase(Transform):
         ranks = {sample_ndim(part.data) for part in parts}
         if self.options.get("axes") is not None and len(ranks) > 1:
             raise UsageError("axes= would mean different axes in these outputs. Use axis_names=.")
-        return {
-            part.key: erase(
-                part.data,
-                self.anchor,
-                self.shape,
-                layout=part.layout,
-                fill_value=for_part(self.fill_value, part, parts, 0),
-                **self.options,
-            )
-            for part in parts
-        }
+        return super().transform_all(parts)
+
+    def transform(self, part: Part) -> Batch:
+        options = {"layout": part.layout, "fill_value": part.option(self.fill_value, 0)}
+        return erase(part.data, self.anchor, self.shape, **options, **self.options)
 
 
 class RandomErase(RandomTransform):
@@ -177,49 +171,40 @@ class RandomErase(RandomTransform):
         self.fill_value, self.noise, self.mask_key = fill_value, noise, mask_key
         self.inplace = inplace
 
-    def draw(self, parts: list[Part]) -> tuple[str, Tensor, int]:
+    def draw(self, parts: list[Part]) -> tuple[str, Numbers, int]:
         """The axes, int64 ``(N, regions, 2, axes)`` starts and stops, and a seed for noise."""
         names, grid = shared_grid(parts, self.axis_names)
         u = self.uniform(parts, int(self.count[1]), 4 + len(names))
         boxes = draw_boxes(u, grid, self.area, self.aspect, self.count, self.p)
-        return names, torch.from_numpy(boxes), int.from_bytes(u.tobytes()[8:24]) % (2**61 - 1)
+        return names, boxes, int.from_bytes(u.tobytes()[8:24]) % (2**61 - 1)
 
-    def apply_draw(self, parts: list[Part], drawn: tuple[str, Tensor, int]) -> dict[Any, Batch]:
-        names, boxes, seed = drawn
-        results = {}
-        for i, part in enumerate(parts):
-            data, value = part.data, for_part(self.fill_value, part, parts, 0)
-            axes = find_axes(names, part.layout, sample_ndim(data))
-            if not isinstance(value, str):
-                fill = fill_for(value, data, part.layout)
-                results[part.key] = fill_boxes(data, boxes, axes, *fill, self.inplace)
-            elif value == "noise" and data.dtype.is_floating_point:
-                options = self.noise, seed + i, self.inplace
-                results[part.key] = fill_boxes_with_noise(data, boxes, axes, *options)
-            else:
-                raise UsageError(
-                    f"Cannot fill {part.key!r}, which is {data.dtype}, with {value!r}. Float data "
-                    "takes 'noise'; give other keys a number, in a mapping of keys to fills."
-                )
-        return results if self.mask_key is None else results | self._mask(parts, names, boxes)
+    def apply_draw(self, part: Part, drawn: tuple[str, Numbers, int]) -> Batch:
+        (names, boxes, seed), data, value = drawn, part.data, part.option(self.fill_value, 0)
+        axes = find_axes(names, part.layout, sample_ndim(data))
+        if not isinstance(value, str):
+            return fill_boxes(data, boxes, axes, *fill_for(value, data, part.layout), self.inplace)
+        if value != "noise" or not data.dtype.is_floating_point:
+            raise UsageError(
+                f"Cannot fill {part.key!r}, which is {data.dtype}, with {value!r}. Float data "
+                "takes 'noise'; give other keys a number, in a mapping of keys to fills."
+            )
+        seed += part.keys.index(part.key)
+        return fill_boxes_with_noise(data, boxes, axes, self.noise, seed, self.inplace)
 
-    def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
-        results = super().transform_all(parts)
-        if not self.training and self.mask_key is not None:  # the batch keeps its outputs
-            names = shared_grid(parts, self.axis_names)[0]
-            results |= self._mask(parts, names, torch.zeros(1, 0, 2, len(names), dtype=torch.long))
-        return results
-
-    def _mask(self, parts: list[Part], names: str, boxes: Tensor) -> dict[Any, Batch]:
-        if any(part.key == self.mask_key for part in parts):
+    def add_outputs(self, parts: list[Part], drawn: Any) -> dict[Any, Batch]:
+        if self.mask_key is None:
+            return {}
+        first = parts[0]
+        if self.mask_key in first.keys:
             raise UsageError(f"mask_key={self.mask_key!r} is also erased in. Choose another name.")
-        axes = find_axes(names, parts[0].layout, sample_ndim(parts[0].data))
+        names = shared_grid(parts, self.axis_names)[0]
+        axes = find_axes(names, first.layout, sample_ndim(first.data))
 
-        def mask(data: Tensor, boxes: Tensor) -> Tensor:
+        def blank(data: Tensor) -> Tensor:
             shape = [n if axis in axes else 1 for axis, n in enumerate(data.shape[1:])]
-            blank = torch.zeros(len(data), *shape, dtype=torch.bool, device=data.device)
-            if not data.is_cpu:
-                return blank | box_mask(data, boxes, axes)
-            return fill_boxes(blank, boxes, axes, blank.new_ones(1, 1), None, True)
+            return torch.zeros(len(data), *shape, dtype=torch.bool, device=data.device)
 
-        return {self.mask_key: each(parts[0].data, mask, boxes)}
+        mask = each(first.data, blank)
+        if drawn is not None:
+            mask = fill_boxes(mask, drawn[1], axes, *fill_for(1, mask, None), inplace=True)
+        return {self.mask_key: mask}

@@ -2,15 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
 from .base import Keys, Part
-from .draws import RandomTransform, as_number
-from .fills import as_rows
-from .layout import B, Batch, each, find_axes, remembered, sample_ndim, spatial_names, to_device
-from .windows import Basis, read_windows, steps_of
+from .draws import RandomTransform
+from .host import on_host
+from .layout import B, Batch, each, find_axes, sample_ndim, sizes, spatial_names
+from .parameters import Numbers, as_number, as_rows, to_device
+from .windows import read_windows
+
+# For 0 to 3 turns, then for the same mirrored: reverse H, reverse W, and exchange them first.
+_SYMMETRIES = np.array([[k in (1, 2), (k > 1) != m, k % 2] for m in (0, 1) for k in range(4)], bool)
 
 
 def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str | None = None) -> B:
@@ -19,7 +24,7 @@ def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str |
     Args:
         batch: ``(N, ...)`` or a RaggedBatch.
         flipped: ``(axes,)`` or ``(N, axes)`` bools: whether to reverse each of ``axis_names``.
-        axis_names: Up to three letters of the layout: by default D, H and W, where they exist.
+        axis_names: Letters of the layout: by default D, H and W, where they exist.
         layout: A letter for each axis of one sample: W, HW or CHW by default.
 
     Example:
@@ -28,29 +33,13 @@ def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str |
                 [4, 5, 6]])
     """
     axes = find_axes(axis_names, layout, sample_ndim(batch))
-    if not 0 < len(axes) <= 3:
-        raise UsageError(f"axis_names={axis_names!r} must name one to three axes.")
+    if not axes:
+        raise UsageError(f"axis_names={axis_names!r} must name at least one axis.")
 
-    def dense(data: Tensor, flags: Tensor) -> Tensor:
-        read, shape, basis = _reversals(data.shape, *axes)
-        return read_windows(data, read, shape, flags, basis)
+    def dense(data: Tensor, flags: Numbers) -> Tensor:
+        return read_windows(data, axes, sizes(data, axes)[0], flips=flags)
 
-    return each(batch, dense, as_rows("flipped", flipped, batch, len(axes)).bool())
-
-
-@remembered
-def _reversals(size: torch.Size, *axes: int) -> tuple[list[int], list[int], Basis]:
-    """The axes to read, their lengths, and a basis with a row that reverses each of ``axes``."""
-    # Later axes are read along, unflipped, so that the batch need not be rearranged first.
-    trailing = list(range(min(axes), len(size) - 1))
-    read = trailing if len(trailing) <= 3 else sorted(axes)
-    shape = [size[axis + 1] for axis in read]
-    steps = steps_of(shape)
-    basis = [(0, *steps)]
-    for axis in axes:
-        step = steps[read.index(axis)]
-        basis.append((step * (size[axis + 1] - 1), *[-2 * step * (axis == it) for it in read]))
-    return read, shape, tuple(basis)
+    return each(batch, dense, as_rows("flipped", flipped, batch, torch.bool, len(axes)))
 
 
 def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None) -> B:
@@ -69,21 +58,22 @@ def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None
                  [1, 3]]])
     """
     axes = find_axes("HW", layout, sample_ndim(batch))
-    cases = as_rows("turns", turns, batch, whole=True) % 4
+    cases: Any = as_rows("turns", turns, batch, torch.int64) % 4
     if mirror is not None:
-        cases = cases + 4 * to_device(as_rows("mirror", mirror, batch).bool(), cases.device)
+        mirrored: Any = as_rows("mirror", mirror, batch, torch.bool)
+        if not on_host(cases, mirrored):
+            cases, mirrored = to_device(cases, batch.device), to_device(mirrored, batch.device)
+        cases = cases + 4 * mirrored
+    table: Any = to_device(_SYMMETRIES, cases.device) if isinstance(cases, Tensor) else _SYMMETRIES
 
-    def dense(data: Tensor, cases: Tensor) -> Tensor:
-        h, w = (data.shape[axis + 1] for axis in axes)
-        if h != w and len(cases) > 1:
+    def dense(data: Tensor, flips: Numbers) -> Tensor:
+        ((h, w),) = sizes(data, axes)
+        if h != w and len(flips) > 1:
             raise _not_square(h, w)
-        table = [(0, w, 1), (w - 1, -1, w), (h * w - 1, -w, -1), ((h - 1) * w, 1, -w)]
-        table += [(at + (n - 1) * dx, dy, -dx) for (at, dy, dx), n in zip(table, (w, h, w, h))]
-        odd = h != w and (turns if isinstance(turns, int) else int(cases)) % 2
-        chosen = cases[:, None] == torch.arange(8, device=cases.device)
-        return read_windows(data, axes, (w, h) if odd else (h, w), chosen, ((0, 0, 0), *table))
+        odd = h != w and (turns % 2 if isinstance(turns, int) else bool(flips[0, 2]))
+        return read_windows(data, axes, (w, h) if odd else (h, w), flips=flips)
 
-    return each(batch, dense, cases)
+    return each(batch, dense, table[cases])
 
 
 def _not_square(height: int, width: int) -> UsageError:
@@ -113,15 +103,15 @@ class RandomFlip(RandomTransform):
         super().__init__(keys, layout, seed, axis_names)
         self.p = as_number("p", p, 0, 1)
 
-    def draw(self, parts: list[Part]) -> tuple[str, Tensor]:
+    def draw(self, parts: list[Part]) -> tuple[str, Numbers]:
         """The axes, and ``(N, axes)`` bools."""
         names = self.axis_names or spatial_names(parts[0].layout, sample_ndim(parts[0].data))
         for part in [] if self.axis_names else parts[1:]:
             names = max(names, spatial_names(part.layout, sample_ndim(part.data)), key=len)
-        return names, torch.from_numpy(self.uniform(parts, len(names)) < self.p)
+        return names, self.uniform(parts, len(names)) < self.p
 
-    def apply_draw(self, parts: list[Part], drawn: tuple[str, Tensor]) -> dict[Any, Batch]:
-        return {p.key: flip(p.data, drawn[1], axis_names=drawn[0], layout=p.layout) for p in parts}
+    def apply_draw(self, part: Part, drawn: tuple[str, Numbers]) -> Batch:
+        return flip(part.data, drawn[1], axis_names=drawn[0], layout=part.layout)
 
 
 class RandomRot90(RandomTransform):
@@ -144,17 +134,17 @@ class RandomRot90(RandomTransform):
         super().__init__(keys, layout, seed)
         self.mirror = mirror
 
-    def draw(self, parts: list[Part]) -> tuple[Tensor, Tensor | None]:
+    def draw(self, parts: list[Part]) -> tuple[Numbers, Numbers | None]:
         """``(N,)`` turns, and whether to mirror."""
         for part in parts:  # even a batch of one, lest the error depend on the batch's size
             if isinstance(part.data, Tensor):
-                axes = find_axes("HW", part.layout, part.data.ndim - 1)
-                height, width = (part.data.shape[axis + 1] for axis in axes)
+                ((height, width),) = sizes(
+                    part.data, find_axes("HW", part.layout, part.data.ndim - 1)
+                )
                 if height != width:
                     raise _not_square(height, width)
-        u = self.uniform(parts, 2).T
-        turns = torch.from_numpy((4 * u[0]).astype("i8"))
-        return turns, torch.from_numpy(u[1] < 0.5) if self.mirror else None
+        u = self.uniform(parts, 2)
+        return (4 * u[:, 0]).astype(np.int64), u[:, 1] < 0.5 if self.mirror else None
 
-    def apply_draw(self, parts: list[Part], drawn: Any) -> dict[Any, Batch]:
-        return {p.key: rot90(p.data, drawn[0], mirror=drawn[1], layout=p.layout) for p in parts}
+    def apply_draw(self, part: Part, drawn: Any) -> Batch:
+        return rot90(part.data, drawn[0], mirror=drawn[1], layout=part.layout)

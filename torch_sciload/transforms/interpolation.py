@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
-from ..core.jit import subkernel
-from .base import Part, for_part
-from .fills import saturate
+from ..core.jit import kernel
+from .base import Part
 from .layout import working_dtype
+from .parameters import saturate
 
 Mode = str | Mapping[Any, str] | None
 
@@ -29,10 +29,10 @@ def interpolates(mode: str | None, dtype: torch.dtype) -> bool:
     return mode == "bilinear" or (mode is None and (dtype.is_floating_point or dtype.is_complex))
 
 
-def mode_for(mode: Mode, part: Part, parts: list[Part]) -> str | None:
+def mode_for(mode: Mode, part: Part) -> str | None:
     """One output's mode. Among several, an integer one must be singled out to be interpolated."""
-    chosen = for_part(mode, part, parts, None)
-    if chosen == "bilinear" and isinstance(mode, str) and len(parts) > 1:
+    chosen = part.option(mode)
+    if chosen == "bilinear" and isinstance(mode, str) and len(part.keys) > 1:
         chosen = None
     return chosen or _MODES.get(part.role)
 
@@ -41,8 +41,8 @@ def in_floats(planes: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Call ``function`` on float32 or float64, and round its result to the dtype of ``planes``."""
     if (dtype := working_dtype(planes.dtype)) == planes.dtype:
         return function(planes)
-    result = function(planes.to(dtype))
-    result = result if planes.is_floating_point() else result.round()
+    result = function(planes.to(dtype, memory_format=torch.contiguous_format))
+    result = result if planes.is_floating_point() else result.round_()
     # Only 64-bit integers can be rounded past their limits.
     return saturate(result, planes.dtype) if planes.dtype.itemsize == 8 else result.to(planes.dtype)
 
@@ -54,7 +54,7 @@ def around_blanks(planes: Tensor, nearest: Tensor, smooth: Callable[[Tensor], Te
     return (total / weight.clamp(min=1e-20)).where(nearest.isfinite(), nearest)
 
 
-@subkernel
+@kernel
 def mean_of_finite(source: Any, nearest: Any, wy: Any, wx: Any) -> float:
     """One pixel by the rule for NaN, from the corner of ``source`` and a weight for each offset."""
     if nearest - nearest != 0:

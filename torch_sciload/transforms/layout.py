@@ -4,13 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batching.ragged import RaggedBatch
-from ..core import threads
 from ..core.errors import UsageError
 
 Batch = Tensor | RaggedBatch
@@ -18,13 +15,11 @@ B = TypeVar("B", bound=Batch)
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_LAYOUTS = {1: "W", 2: "HW", 3: "CHW"}
-WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-WORD_LIKE = {width: np.empty(0, f"i{width}") for width in WORDS}  # names a kernel's word
 
 
 def remembered(function: F) -> F:
     """Cache a function of a few small values, out of a compiler's sight. Never edit its results."""
-    cached = functools.lru_cache(256)(function)
+    cached = functools.lru_cache(1024)(function)
 
     @functools.wraps(function)
     def look_up(*arguments: Any) -> Any:
@@ -43,6 +38,7 @@ def sample_ndim(batch: Batch) -> int:
     raise UsageError(f"Expected an (N, ...) tensor or a RaggedBatch, but got {found}.")
 
 
+@remembered
 def sample_layout(layout: str | None, ndim: int) -> str:
     """``layout``, checked against samples of ``ndim`` axes, or the default for that rank."""
     if layout is None:
@@ -84,8 +80,15 @@ def spatial_names(layout: str | None, ndim: int) -> str:
 
 def sizes(batch: Batch, axes: Sequence[int]) -> list[list[int]]:
     """The lengths of ``axes``: one row for a dense batch, or a row for each ragged sample."""
-    shapes = [tuple(batch.shape)[1:]] if isinstance(batch, Tensor) else batch.shapes
-    return [[shape[axis] for axis in axes] for shape in shapes]
+    if isinstance(batch, Tensor):
+        shape = batch.shape
+        return [[shape[axis + 1] for axis in axes]]
+    return [[shape[axis] for axis in axes] for shape in batch.shapes]
+
+
+def count_of(batch: Batch) -> int:
+    """The number of samples; ``len`` of a tensor is slow."""
+    return batch.shape[0] if isinstance(batch, Tensor) else len(batch)
 
 
 def each(batch: B, function: Callable[..., Tensor], *rows: Any) -> B:
@@ -94,10 +97,10 @@ def each(batch: B, function: Callable[..., Tensor], *rows: Any) -> B:
         return function(batch, *rows)  # type: ignore[return-value]
     sample_ndim(batch)
     parts = [
-        function(sample[None], *[row if len(row) == 1 else row[i : i + 1] for row in rows])[0]
+        function(sample.unsqueeze(0), *[row if len(row) == 1 else row[i : i + 1] for row in rows])
         for i, sample in enumerate(batch)
     ]
-    return cast(B, RaggedBatch(parts))
+    return cast(B, RaggedBatch([part.squeeze(0) for part in parts]))
 
 
 def stacked(batch: Batch) -> Tensor:
@@ -117,39 +120,6 @@ def with_axes_last(batch: Tensor, axes: list[int], function: Callable[[Tensor], 
     return result if source == last else result.movedim(last, source).contiguous()
 
 
-def on_host(*tensors: Tensor) -> bool:
-    """Whether a compiled CPU kernel may stand in for torch ops: nothing is tracing them."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
-        return False
-    if torch._C._are_functorch_transforms_active():
-        return False
-    for t in tensors:
-        if type(t) is not Tensor or not (t.is_cpu and t.numel()) or t.dtype.is_complex:
-            return False
-        if t.is_neg() or (t.requires_grad and torch.is_grad_enabled()):
-            return False
-    return True
-
-
-def launch(work: Callable[[int, int], object], count: int, nbytes: int) -> None:
-    """Share ``count`` items among torch's number of threads, as calls of ``work(first, last)``."""
-    if nbytes < 2 * threads.PIECE_BYTES or (workers := torch.get_num_threads()) == 1:
-        work(0, count)
-    else:
-        pieces = threads.split(count, nbytes, workers)
-        threads.run(lambda piece: work(piece.start, piece.stop), pieces, workers)
-
-
-def array(tensor: Tensor) -> NDArray[Any]:
-    """A CPU tensor's values, in order, for a kernel."""
-    return (tensor.detach() if tensor.requires_grad else tensor).contiguous().numpy()
-
-
-def words(tensor: Tensor) -> NDArray[Any]:
-    """A CPU tensor's bits, for a kernel that only moves them: one is compiled for each width."""
-    return array(tensor.view(WORDS[tensor.dtype.itemsize]))
-
-
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The float type to compute in: float32 if that holds every value of ``dtype``."""
     if dtype.is_complex:
@@ -157,11 +127,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.itemsize <= 2 or dtype == torch.float32 else torch.float64
 
 
+def float_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a result of arithmetic: floats keep theirs, and integers become float32."""
+    return dtype if dtype.is_floating_point else torch.float32
+
+
 def widest_dtype(device: torch.device) -> torch.dtype:
     """float64, where the device has it."""
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Send parameters to a batch's device. Only a copy towards the host has to be waited for."""
-    return values if values.device == device else values.to(device, non_blocking=values.is_cpu)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.jit import kernel
 from ..core.tensors import signed
-from .layout import widest_dtype
+from .layout import remembered, widest_dtype
 
 TARGETS = ("rgb", "bgr", "gray", "ycbcr", "any")
 # Each source's number of channels, and those that hold red, green and blue (or Y, Cb and Cr).
@@ -68,6 +68,7 @@ class Mix(NamedTuple):
     risky: bool  # whether the dtype may fail to hold a result
 
 
+@remembered
 def plan(
     source: str,
     target: str,
@@ -159,12 +160,13 @@ def apply(batch: Tensor, mix: Mix) -> Tensor:
         # Floats are weighed by fractions, so that large values do not overflow.
         unit = row.divisor if batch.is_floating_point() else 1
         weights = [n / unit if work.is_floating_point else n for n in (*row.weights, row.bias)]
-        total: Any = weights[-1]
-        for channel, weight in zip(row.channels, weights):
-            total = values[:, channel].to(work) * weight + total
+        total = values[:, row.channels[0]].to(work) * weights[0]
+        for channel, weight in zip(row.channels[1:], weights[1:]):
+            total.add_(values[:, channel].to(work), alpha=weight)
+        total = total + weights[-1] if row.bias else total
         if not work.is_floating_point:
             total = total // row.divisor
-        elif unit == 1:  # given a number, CUDA would multiply by its inverse
+        elif unit != row.divisor:  # given a number, CUDA would multiply by its inverse
             total = total / total.new_full((), float(row.divisor))
         planes.append(total.floor() if whole and work.is_floating_point else total)
     result = torch.stack(planes, 1)
@@ -198,12 +200,15 @@ def require(truth: Tensor, complaint: str) -> None:
 def kernel_table(stored: torch.dtype, mix: Mix) -> NDArray[np.float64] | None:
     """The rows as `mix_planes` takes them, or None if it could differ from `apply`."""
     usual = (torch.uint8, torch.uint16, torch.float32)
-    if mix.ink or mix.clamp or mix.risky or stored not in usual[:2] or mix.dtype not in usual:
+    whole = stored in usual[:2] and mix.dtype in usual
+    real = stored == mix.dtype == torch.float32 and all(len(r.channels) == 3 for r in mix.rows)
+    if mix.ink or mix.clamp or mix.risky or not (whole or real):
         return None
     table = np.zeros((len(mix.rows), 8))
     for line, row in zip(table, mix.rows):
         line[:3] = (row.channels * 3)[:3]
         line[3 : 3 + len(row.weights)], line[6:] = row.weights, row[2:]
+        line[3:] /= row.divisor if real else 1  # so that large floats do not overflow
     return table  # with 16 bits in and out, every sum is below 2**53 and so is exact
 
 
@@ -218,7 +223,8 @@ def mix_planes(
             a, b = source[n, int(row[0]), first:last], source[n, int(row[1]), first:last]
             c = source[n, int(row[2]), first:last]
             x, y, z, bias, divisor = row[3], row[4], row[5], row[6], row[7]
-            if max(x, y, z) * 3 * (1 << 8 * source.itemsize) + bias >= 1 << 24 or y < 0:
+            large = max(x, y, z) * 3 * (1 << 8 * source.itemsize) + bias >= 1 << 24 or y < 0
+            if large and source.itemsize < 4:
                 for i in range(len(to)):
                     to[i] = (x * a[i] + y * b[i] + z * c[i] + bias) / divisor
                 continue

@@ -1,19 +1,27 @@
 """Replacing NaN, and saying where it was."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..batching.ragged import RaggedBatch
-from ..core import tensors
+from ..core import buffers
 from ..core.errors import UsageError
 from ..core.jit import kernel
-from .base import Keys, Part, Transform, for_part, named_keys
-from .fills import choose, fill_for, spread
-from .layout import B, Batch, array, each, launch, on_host
+from ..core.tensors import signed
+from .base import Keys, Part, Transform, named_keys
+from .host import launch, on_host, words
+from .layout import B, Batch, each
+from .parameters import choose, fill_for, spread
+
+# Without its sign, a float's bits are above those of infinity if it is NaN.
+_INFINITY = {
+    dtype: words(torch.full((1,), torch.inf, dtype=dtype, device="cpu"))[0].item()
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
 
 
 def fill_nan(
@@ -31,33 +39,40 @@ def fill_nan(
         >>> fill_nan(torch.tensor([[1, torch.nan]]), -1)
         (tensor([[ 1., -1.]]), tensor([[False,  True]]))
     """
-    table, axis = fill_for(fill_value, batch, layout)
-    masks = []
+    return _fill_nan(batch, fill_value, infinite, layout, masked=True)
+
+
+def _fill_nan(batch: B, value: Any, infinite: bool, layout: str | None, masked: bool) -> Any:
+    table, axis = fill_for(value, batch, layout)
+    masks: list[Any] = []
 
     def dense(data: Tensor, fill: Tensor) -> Tensor:
-        usual = fill.numel() == 1 and data.dtype in (torch.float32, torch.float64)
-        if usual and on_host(data, fill):
-            result = tensors.empty(data.shape, data.dtype)
-            masks.append(tensors.empty(data.shape, torch.bool))
-            x, out, mask = (array(t).reshape(-1) for t in (data, result, masks[-1]))
-            plan = array(fill)[0, 0], infinite
-            launch(lambda i, j: _fill(x[i:j], out[i:j], mask[i:j], *plan), len(x), x.nbytes)
-            return result
-        values = tensors.signed(data)
+        if fill.numel() == 1 and data.dtype in _INFINITY and on_host(data, fill):
+            bits, limit = words(data), _INFINITY[data.dtype] - bool(infinite)
+            out = buffers.empty(bits.shape, bits.dtype)
+            mask = buffers.empty(bits.shape if masked else (0,), bool)
+            plan = bits.ravel(), out.ravel(), mask.ravel(), words(fill).item(), limit
+            launch(_fill, bits.size, bits.nbytes, *plan)
+            masks.append(torch.from_numpy(mask))
+            return torch.from_numpy(out).view(data.dtype)
+        values = signed(data)
         masks.append(~values.isfinite() if infinite else values.isnan())
         return choose(masks[-1], spread(fill, axis, data), data)
 
     filled = each(batch, dense, table)
-    ragged = isinstance(batch, RaggedBatch)
-    return filled, cast(B, RaggedBatch([mask[0] for mask in masks]) if ragged else masks[0])
+    if masked and isinstance(batch, RaggedBatch):
+        return filled, RaggedBatch([mask[0] for mask in masks])
+    return filled, masks[0]
 
 
 @kernel
-def _fill(data: Any, out: Any, mask: Any, fill: Any, infinite: bool) -> None:
-    for i in range(len(data)):
-        value = data[i]
-        blank = (value != value) | (infinite & (abs(value) == data.dtype.type(np.inf)))
-        out[i], mask[i] = fill if blank else value, blank
+def _fill(first: int, last: int, bits: Any, out: Any, mask: Any, fill: int, limit: int) -> None:
+    bits, out, mask, word = bits[first:last], out[first:last], mask[first:last], bits.dtype.type
+    for i in range(len(bits)):
+        blank = word(bits[i] & np.iinfo(bits.dtype).max) > word(limit)
+        out[i] = word(fill) if blank else bits[i]
+        if len(mask):
+            mask[i] = blank
 
 
 class FillNaN(Transform):
@@ -83,12 +98,12 @@ class FillNaN(Transform):
         self.fill_value, self.mask_key, self.infinite = fill_value, mask_key, infinite
 
     def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
-        results, taken = {}, [part.key for part in parts]
+        results, taken = {}, list(parts[0].keys)
         for part in parts:
-            fill = for_part(self.fill_value, part, parts, 0)
-            filled, mask = fill_nan(part.data, fill, infinite=self.infinite, layout=part.layout)
-            results[part.key] = filled
-            if (name := for_part(self.mask_key, part, parts, None)) is not None:
+            fill, name = part.option(self.fill_value, 0), part.option(self.mask_key)
+            options = self.infinite, part.layout, name is not None
+            results[part.key], mask = _fill_nan(part.data, fill, *options)
+            if name is not None:
                 if name in taken:
                     raise UsageError(
                         f"The name {name!r} is taken. Give each key's mask its own, as in "

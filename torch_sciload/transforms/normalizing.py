@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import kernel
 from .base import Keys, Part, Transform, named_keys
-from .fills import as_tensor, per_channel, spread
-from .layout import B, Batch, array, each, launch, on_host, sample_ndim, working_dtype
+from .host import array, floats_like, launch, on_host
+from .layout import B, Batch, each, float_dtype, sample_ndim, working_dtype
+from .parameters import Numbers, as_numbers, as_tensor, per_channel, spread
 from .statistics import check_method, sample_statistics
 
 
@@ -32,30 +32,27 @@ def normalize(batch: B, mean: Any, std: Any, *, layout: str | None = None) -> B:
     """
     dtype = working_dtype(batch.dtype)
     layout = "C" if sample_ndim(batch) == 1 else layout
-    means, first = per_channel("mean", as_tensor(mean).to(dtype), batch, layout)
-    stds, second = per_channel("std", as_tensor(std).to(dtype), batch, layout)
+    means, first = per_channel("mean", as_numbers("mean", mean, dtype), batch, layout)
+    stds, second = per_channel("std", as_numbers("std", std, dtype), batch, layout)
     axis = second if first is None else first
     return each(batch, lambda data, m, s: _normalize(data, m, s, axis), means, stds)
 
 
-def _normalize(data: Tensor, means: Tensor, stds: Tensor, axis: int | None) -> Tensor:
-    dtype = data.dtype if data.is_floating_point() else torch.float32
-    if on_host(data, means, stds):
-        cut = 1 if axis is None else axis + 2
-        shape = len(data), -1, data.shape[cut - 1] if cut > 1 else 1, math.prod(data.shape[cut:])
-        if shape[-1] >= 8:
-            narrow = data.is_floating_point() and data.dtype.itemsize < 4
-            source = array(data.float() if narrow else data).reshape(shape)
-            out = tensors.empty(data.shape, torch.float32 if narrow else dtype)
-            plan = source, out.numpy().reshape(shape), array(means), array(stds)
-            launch(lambda a, b: _shift_and_divide(a, b, *plan), len(data), out.nbytes)
-            return out.to(dtype) if narrow else out
+def _normalize(data: Tensor, means: Numbers, stds: Numbers, axis: int | None) -> Tensor:
+    dtype, size, cut = float_dtype(data.dtype), tuple(data.shape), 1 if axis is None else axis + 2
+    run = math.prod(size[cut:])  # of values that share a mean
+    if run >= 8 and on_host(data, means, stds):
+        source, shape = array(data), (size[0], -1, 1 if axis is None else size[axis + 1], run)
+        out = floats_like(source)
+        plan = source.reshape(shape), out.reshape(shape), means, stds
+        launch(_shift_and_divide, size[0], out.nbytes, *plan)
+        return torch.from_numpy(out).to(dtype)
     mean, std = (spread(t, axis if t.shape[1] > 1 else None, data) for t in (means, stds))
-    values, std = data.to(means.dtype), std.masked_fill(std == 0, 1)
+    values, std = data.to(mean.dtype), std.masked_fill(std == 0, 1)
     if std.requires_grad:  # a NaN pixel would spoil the gradient of its whole sample
         result = (values.nan_to_num(0, 0, 0) - mean) / std
         return result.where(values.isfinite(), values).to(dtype)
-    return ((values - mean) / std).to(dtype)
+    return (values - mean).div_(std).to(dtype)
 
 
 @kernel

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..batching.ragged import RaggedBatch
 from ..core.errors import UsageError
 from ..core.jit import kernel
-from .fills import as_tensor
-from .layout import array, on_host, to_device
+from .host import array, on_host
+from .parameters import Numbers, as_tensor, to_device
 
 _FAR = 2.0**59  # stands for infinity; an extent may be four times as large
 
@@ -22,7 +22,7 @@ def boxes_of(
     grid: list[list[int]],
     fractions: tuple[bool, bool],
     centered: bool,
-) -> Tensor:
+) -> Numbers:
     """``(1 or N, regions, 2, axes)`` int64 starts and stops, computed where the numbers are.
 
     Args:
@@ -49,7 +49,7 @@ def boxes_of(
         numbers = array(start), array(extent), np.array(grid)
         out = np.empty((max(map(len, numbers)), start.shape[1], 2, start.shape[2]), np.int64)
         _edges(*numbers, bool(fractions[0]), bool(fractions[1]), bool(centered), out)
-        return torch.from_numpy(out)
+        return out
     device = extent.device if start.is_cpu else start.device
     lengths = to_device(torch.tensor(grid, device="cpu"), device)[:, None]
     start, extent = to_device(start.detach(), device), to_device(extent.detach(), device)

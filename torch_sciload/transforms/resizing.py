@@ -1,6 +1,5 @@
 """Changing the number of pixels, of a whole sample or of a box in it."""
 
-import functools
 import math
 from typing import Any
 
@@ -12,28 +11,25 @@ from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
 from .base import Keys, Part, Transform, shared_grid
-from .crops import Size, as_size
-from .draws import RandomTransform, Range, as_range, draw_boxes
-from .fills import as_rows
+from .draws import RandomTransform, draw_boxes
+from .host import array, launch, on_host, words
 from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
 from .layout import (
     Batch,
-    array,
     each,
     find_axes,
-    launch,
-    on_host,
+    remembered,
     sample_ndim,
+    sizes,
     stacked,
-    to_device,
     with_axes_last,
-    words,
     working_dtype,
 )
+from .parameters import Numbers, Range, Size, as_range, as_rows, as_size, as_tensor, to_device
 from .windows import take
 
 # For one axis: each output's nearest input and first input, (N, out), and (N, taps, out) weights.
-Taps = tuple[Tensor, Tensor, Tensor]
+Taps = tuple[Any, ...]
 
 
 def resize(
@@ -58,21 +54,24 @@ def resize(
     """
     axes, shape = find_axes("HW", layout, sample_ndim(batch)), as_size(size, 2)
     dtype = working_dtype(batch.dtype) if interpolates(mode, batch.dtype) else None
-    boxes = [] if box is None else [as_rows("box", box, batch, 4, whole=True)]
+    boxes = [] if box is None else [as_rows("box", box, batch, torch.int64, 4)]
 
-    def dense(data: Tensor, boxes: Tensor | None = None) -> Tensor:
-        taps = []
+    def dense(data: Tensor, boxes: Numbers | None = None) -> Tensor:
+        (grid,), taps = sizes(data, axes), []
+        if 0 in grid:
+            raise UsageError(f"Cannot resize a sample of shape {tuple(data.shape[1:])}.")
+        for top, left, height, width in boxes.tolist() if isinstance(boxes, np.ndarray) else ():
+            if not (0 <= top < top + height <= grid[0] and 0 <= left < left + width <= grid[1]):
+                raise UsageError(f"A box is empty, or leaves a sample of {grid}. Keep it inside.")
         for i, axis in enumerate(axes):
-            length = data.shape[axis + 1]
-            if not length:
-                raise UsageError(f"Cannot resize a sample of shape {tuple(data.shape[1:])}.")
-            if boxes is None and on_host(data):
-                taps.append(_whole_axis(length, shape[i], dtype))
+            if boxes is None:
+                taps.append(_whole_axis(grid[i], shape[i], dtype))
+            elif isinstance(boxes, np.ndarray) and len(boxes) == 1:
+                start, extent = boxes[0, i::2].tolist()
+                data = data.narrow(axis + 1, start, extent)
+                taps.append(_whole_axis(extent, shape[i], dtype))
             else:
-                span = (
-                    torch.tensor([[0, length]], device="cpu") if boxes is None else boxes[:, i::2]
-                )
-                taps.append(_taps(span, length, shape[i], dtype))
+                taps.append(_taps(as_tensor(boxes[:, i::2]), grid[i], shape[i], dtype))
 
         def move(planes: Tensor) -> Tensor:
             return _resample(planes, taps[0], taps[1], dtype is not None)
@@ -82,27 +81,21 @@ def resize(
     return stacked(each(batch, dense, *boxes))
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def _whole_axis(length: int, size: int, dtype: torch.dtype | None) -> Taps:
     return _taps(torch.tensor([[0, length]], device="cpu"), length, size, dtype)
 
 
 def _taps(span: Tensor, length: int, size: int, dtype: torch.dtype | None) -> Taps:
     """The triangle filter from each start and extent in ``span``, on an axis of ``length``."""
-    start, extent, longest = span[:, :1], span[:, 1:], length
-    if on_host(span):
-        starts, extents = span.numpy().T
-        if starts.min() < 0 or extents.min() < 1 or (starts + extents).max() > length:
-            raise UsageError(f"A box is empty, or leaves an axis of {length}. Keep it inside.")
-        longest = int(extents.max())
-    else:
-        extent = extent.clamp(1, length)
-        start = start.clamp(min=0).minimum(length - extent)
+    extent, seen = span[:, 1:].clamp(1, length), on_host(span)
+    start = span[:, :1].clamp(min=0).minimum(length - extent)
+    longest = int(extent.max()) if seen else length
     # Positions are integers, in units of 1 / (2 * size) of an input pixel, and so are exact.
     center = start * (2 * size) + torch.arange(1, 2 * size, 2, device=span.device) * extent
     nearest = center // (2 * size)
     if dtype is None:
-        return nearest, nearest, nearest
+        return (array(nearest) if seen else nearest,)
     reach, count = 2 * extent.clamp(min=size), min(math.ceil(2 * max(longest / size, 1)), length)
     first = ((center - reach + size) // (2 * size)).maximum(start).clamp(max=length - count)
     tap = torch.arange(count, dtype=dtype, device=span.device)[:, None]
@@ -110,24 +103,19 @@ def _taps(span: Tensor, length: int, size: int, dtype: torch.dtype | None) -> Ta
     place = (first - start).to(dtype)[:, None] + tap
     inside = (place + 1).minimum(extent.to(dtype)[:, None] - place).clamp(0, 1)
     weights = (reach.to(dtype)[:, None] - offset.abs()).clamp(min=0) * inside
-    return nearest, first, weights / weights.sum(1, keepdim=True)
+    taps = nearest, first, weights / weights.sum(1, keepdim=True)
+    return tuple(map(array, taps)) if seen else taps
 
 
 def _resample(planes: Tensor, down: Taps, across: Taps, smooth: bool) -> Tensor:
     shape = *planes.shape[:2], down[0].shape[1], across[0].shape[1]
-    if on_host(planes, down[0]):
+    if on_host(planes) and isinstance(down[0], np.ndarray) and isinstance(across[0], np.ndarray):
         out = tensors.empty(shape, planes.dtype)
-        ys, xs = tuple(map(array, down)), tuple(map(array, across))
-        source, target = (array(planes), array(out)) if smooth else (words(planes), words(out))
-
-        def work(first: int, last: int) -> None:
-            if smooth:
-                rows = np.empty((4, planes.shape[3]), source.dtype)
-                _filter(first, last, source, target, ys, xs, rows)
-            else:
-                _pick(first, last, source, target, ys[0], xs[0])
-
-        launch(work, shape[0] * shape[1], planes.nbytes + out.nbytes)
+        work = shape[0] * shape[1], planes.nbytes + out.nbytes
+        if smooth:
+            launch(_filter_planes, *work, array(planes), array(out), down, across)
+        else:
+            launch(_pick, *work, words(planes), words(out), down[0], across[0])
         return out
     ty, tx = ([to_device(t, planes.device) for t in taps] for taps in (down, across))
     nearest = take(planes, ty[0][:, :, None] * planes.shape[3] + tx[0][:, None])
@@ -155,6 +143,10 @@ def _pick(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any) -> None:
             source, target = data[n, plane, rows[y]], out[n, plane, y]
             for x in range(len(columns)):
                 target[x] = source[np.uint64(columns[x])]
+
+
+def _filter_planes(first: int, last: int, data: Any, out: Any, ys: Taps, xs: Taps) -> None:
+    _filter(first, last, data, out, ys, xs, np.empty((4, data.shape[3]), data.dtype))
 
 
 @kernel
@@ -223,11 +215,8 @@ class Resize(Transform):
         super().__init__(keys, layout)
         self.size, self.mode = as_size(size, 2), mode
 
-    def transform_all(self, parts: list[Part]) -> dict[Any, Batch]:
-        return {
-            p.key: resize(p.data, self.size, mode=mode_for(self.mode, p, parts), layout=p.layout)
-            for p in parts
-        }
+    def transform(self, part: Part) -> Batch:
+        return resize(part.data, self.size, mode=mode_for(self.mode, part), layout=part.layout)
 
 
 class RandomResizedCrop(RandomTransform):
@@ -259,17 +248,14 @@ class RandomResizedCrop(RandomTransform):
         self.area = as_range("area", area, 1e-12, 1)
         self.aspect = as_range("aspect", aspect, 1e-6, 1e6)
 
-    def draw(self, parts: list[Part]) -> Tensor:
+    def draw(self, parts: list[Part]) -> Numbers:
         """``(N, 4)`` boxes."""
         grid = shared_grid(parts, "HW")[1]
         u = self.uniform(parts, 1, 6)
-        start, stop = draw_boxes(u, grid, self.area, self.aspect)[:, 0].swapaxes(0, 1)
-        return torch.from_numpy(np.hstack([start, stop - start]))
+        boxes = draw_boxes(u, grid, self.area, self.aspect).reshape(-1, 4)
+        boxes[:, 2:] -= boxes[:, :2]
+        return boxes
 
-    def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
-        return {
-            p.key: resize(
-                p.data, self.size, box=drawn, mode=mode_for(self.mode, p, parts), layout=p.layout
-            )
-            for p in parts
-        }
+    def apply_draw(self, part: Part, drawn: Numbers) -> Batch:
+        mode = mode_for(self.mode, part)
+        return resize(part.data, self.size, box=drawn, mode=mode, layout=part.layout)

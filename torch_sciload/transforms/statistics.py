@@ -5,23 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 from numba.extending import register_jitable
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batching.ragged import RaggedBatch
-from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import kernel
-from .layout import (
-    Batch,
-    array,
-    find_axes,
-    launch,
-    on_host,
-    sample_layout,
-    sample_ndim,
-    widest_dtype,
-    working_dtype,
-)
+from .host import array, launch, on_host
+from .layout import Batch, find_axes, sample_layout, sample_ndim, widest_dtype, working_dtype
 
 _METHODS = ("mean_std", "median_mad", "percentile")
 _MAD_TO_STD = 1.482602218505602  # one over the upper quartile of the normal distribution
@@ -55,31 +46,27 @@ def sample_statistics(
     check_method(method, percentiles)
     ndim = sample_ndim(batch)
     apart = per_channel and "C" in sample_layout(layout, ndim)
+    dtype = working_dtype(batch.dtype)
 
-    def measure(data: Tensor) -> Tensor:
-        data = data.movedim(find_axes("C", layout, ndim)[0] + 1, 1) if apart else data[:, None]
-        rows = data.flatten(2).flatten(0, 1).to(working_dtype(data.dtype))
-        if not rows.numel():
-            rows = rows.new_zeros(len(rows), 1)
+    def measure(data: Tensor) -> tuple[Tensor, Tensor]:
+        data = data.movedim(find_axes("C", layout, ndim)[0] + 1, 1) if apart else data.unsqueeze(1)
+        rows = data.flatten(2) if data.numel() else data.new_zeros(*data.shape[:2], 1)
         if method == "mean_std":
-            found = _moments(rows)
-        elif method == "percentile":
-            low, high = _quantiles(rows, [percentiles[0] / 100, percentiles[1] / 100])
-            found = torch.stack([low, high - low])
-        else:
-            (median,) = _quantiles(rows, [0.5])
-            (mad,) = _quantiles(rows, [0.5], median.to(rows.dtype))
-            found = torch.stack([median, mad * _MAD_TO_STD])
-        return found.view(2, *data.shape[:2])
+            return _mean_std(rows)
+        rows = rows.to(dtype)
+        if method == "percentile":
+            low, high = _quantiles(rows, percentiles[0] / 100, percentiles[1] / 100)
+            return low, high - low
+        (median,) = _quantiles(rows, 0.5)
+        (mad,) = _quantiles((rows - median.to(dtype)[..., None]).abs(), 0.5)
+        return median, mad * _MAD_TO_STD
 
     if not isinstance(batch, RaggedBatch):
-        found = measure(batch)
-    else:
-        pairs = [measure(sample[None]) for sample in batch]
-        if len({pair.shape for pair in pairs}) > 1:
-            raise UsageError("per_channel=True needs the same number of channels in every sample.")
-        found = torch.cat(pairs, 1)
-    return found[0], found[1]
+        return measure(batch)
+    centers, scales = zip(*[measure(sample.unsqueeze(0)) for sample in batch])
+    if len({center.shape for center in centers}) > 1:
+        raise UsageError("per_channel=True needs the same number of channels in every sample.")
+    return torch.cat(centers), torch.cat(scales)
 
 
 def check_method(method: str, percentiles: tuple[float, float]) -> None:
@@ -90,16 +77,19 @@ def check_method(method: str, percentiles: tuple[float, float]) -> None:
         raise UsageError(f"percentiles={percentiles} must be two rising numbers within 0 to 100.")
 
 
-def _moments(rows: Tensor) -> Tensor:
+def _mean_std(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the finite values of each of ``(N, C, length)`` rows."""
     if on_host(rows):
-        source, out = array(rows), np.empty((2, len(rows)))
-        launch(lambda a, b: _moments_on_host(a, b, source, out), len(rows), rows.nbytes)
-        return torch.from_numpy(out)
-    finite = rows.isfinite()
-    values, count = rows.where(finite, 0).to(widest_dtype(rows.device)), finite.sum(1).clamp(min=1)
-    mean = values.sum(1) / count
-    deviations = (values - mean[:, None]).where(finite, 0)
-    return torch.stack([mean, torch.linalg.vector_norm(deviations, dim=1) / count.to(mean).sqrt()])
+        source = array(rows)
+        out = np.empty((3, *source.shape[:2]))
+        launch(moments, out[0].size, source.nbytes, source, out)
+        return torch.from_numpy(out[1]), torch.from_numpy(out[2])
+    values = rows.to(widest_dtype(rows.device))
+    finite = values.isfinite()
+    values, count = values.where(finite, 0), finite.sum(2).clamp(min=1).to(values.dtype)
+    mean = values.sum(2) / count
+    deviations = (values - mean[..., None]).where(finite, 0)
+    return mean, torch.linalg.vector_norm(deviations, dim=2) / count.sqrt()
 
 
 @register_jitable(fastmath={"reassoc"})
@@ -109,11 +99,13 @@ def _add(total: float, value: float) -> float:
 
 
 @kernel
-def _moments_on_host(first: int, last: int, rows: Any, out: Any) -> None:
-    for n in range(first, last):
-        row, origin = rows[n], 0.0
+def moments(first: int, last: int, rows: NDArray[Any], out: NDArray[np.float64]) -> None:
+    """Into ``(3, N, C)``: the count, mean and deviation of the finite values of some rows."""
+    for item in range(first, last):
+        n, c = divmod(item, rows.shape[1])
+        row, origin = rows[n, c], 0.0
         for value in row:  # sums about one of the values do not cancel, however large the mean
-            if abs(value) < np.inf:
+            if abs(np.float64(value)) < np.inf:
                 origin = np.float64(value)
                 break
         count, total, squares = 0, 0.0, 0.0
@@ -124,45 +116,21 @@ def _moments_on_host(first: int, last: int, rows: Any, out: Any) -> None:
             count += 1 if finite else 0
             total, squares = _add(total, step), _add(squares, step * step)
         mean = total / max(count, 1)
-        out[0, n], out[1, n] = origin + mean, np.sqrt(max(squares / max(count, 1) - mean**2, 0))
+        out[0, n, c], out[1, n, c] = count, origin + mean
+        out[2, n, c] = np.sqrt(max(squares / max(count, 1) - mean**2, 0))
 
 
-def _quantiles(rows: Tensor, fractions: list[float], center: Tensor | None = None) -> Tensor:
-    """``(fractions, rows)`` quantiles of the finite values, or of their distance to ``center``."""
-    if on_host(rows):
-        ordered, count = tensors.empty(rows.shape, rows.dtype), np.empty(len(rows), np.int64)
-        source, target = array(rows), ordered.numpy()
-        middle = target[0, :0] if center is None else array(center)
-
-        def work(first: int, last: int) -> None:
-            _finite_first(first, last, source, middle, target, count)
-            target[first:last].sort()  # NumPy's sort is in vectors, and many times torch's speed
-
-        launch(work, len(rows), 8 * rows.nbytes)
-        top = torch.from_numpy(count - 1)
+def _quantiles(rows: Tensor, *fractions: float) -> tuple[Tensor, ...]:
+    """``(N, C)`` for each fraction: that quantile of the finite values of each row."""
+    ordered = rows.nan_to_num(torch.inf, torch.inf, torch.inf).contiguous()
+    if on_host(ordered):  # NumPy's sort is in vectors, and many times torch's speed
+        lines = ordered.numpy().reshape(-1, rows.shape[2])
+        launch(lambda first, last: lines[first:last].sort(), len(lines), 8 * lines.nbytes)
     else:
-        rows = rows if center is None else (rows - center[:, None]).abs()
-        finite = rows.isfinite()
-        ordered, top = rows.where(finite, torch.inf).sort().values, finite.sum(1) - 1
-    wide, last = widest_dtype(rows.device), top.clamp(min=0)
-    place = torch.stack([last.to(wide) * fraction for fraction in fractions], 1)
-    below, above = (
-        ordered.gather(1, index.long()).to(wide).nan_to_num(0, 0, 0)
-        for index in (place.floor(), place.ceil())
-    )
-    return below.lerp(above, place.frac()).T
-
-
-@kernel
-def _finite_first(first: int, last: int, rows: Any, center: Any, out: Any, counts: Any) -> None:
-    """Copy the rows, with all that is not finite made to sort last, and count the rest."""
-    infinity = rows.dtype.type(np.inf)
-    for n in range(first, last):
-        row, target, count = rows[n], out[n], 0
-        middle = center[n] if len(center) else infinity
-        for i in range(len(row)):
-            value = abs(row[i] - middle) if len(center) else row[i]
-            finite = abs(value) < infinity
-            target[i] = value if finite else infinity
-            count += finite
-        counts[n] = count
+        ordered = ordered.sort().values
+    count = torch.searchsorted(ordered, ordered.new_full((*rows.shape[:2], 1), torch.inf))
+    last = (count - 1).clamp(min=0).to(widest_dtype(rows.device))
+    place = torch.cat([last * fraction for fraction in fractions], 2)
+    picked = ordered.gather(2, torch.cat([place, place.ceil()], 2).long())
+    below, above = picked.nan_to_num(0, 0, 0).to(place.dtype).chunk(2, 2)
+    return below.lerp(above, place.frac()).unbind(2)

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import kernel
+from ..core.tensors import numpy_dtype
 from .base import Keys, Part, Transform
-from .layout import B, Batch, array, each, launch, on_host, working_dtype
+from .host import array, floats_like, launch, on_host
+from .layout import B, Batch, each, float_dtype, working_dtype
 
 _DEFAULT_A = {"asinh": 0.1, "log": 1000.0, "sqrt": 1.0}
 _ASINH, _LOG, _SQRT = range(3)
-_HUGE, _SHRINK, _LOST = 2.0**80, 2.0**-40, 40 * math.log(2)  # there, both curves are logarithms
-f32 = np.float32
+_HUGE, _SHRINK, _LOST = 2.0**100, 2.0**-40, 40 * math.log(2)  # there, both curves are logarithms
 
 
 def stretch(batch: B, kind: str = "asinh", *, a: float | None = None, clip: bool = False) -> B:
@@ -37,28 +37,28 @@ def stretch(batch: B, kind: str = "asinh", *, a: float | None = None, clip: bool
         tensor([[-2.,  0.,  3.]])
     """
     gain, unit = _constants(kind, a)
+    dtype, result = working_dtype(batch.dtype), float_dtype(batch.dtype)
 
     def dense(data: Tensor) -> Tensor:
-        values = data.to(working_dtype(data.dtype))
-        values = values.clamp(0, 1) if clip else values
-        if values.dtype == torch.float32 and on_host(values):
-            result = tensors.empty(data.shape, torch.float32)
-            source, out = array(values).reshape(-1), result.numpy().reshape(-1)
-            plan = list(_DEFAULT_A).index(kind), f32(gain), f32(1 / unit)
-            launch(lambda i, j: _stretch(source[i:j], out[i:j], *plan), len(out), 4 * out.nbytes)
+        data = data.to(dtype).clamp(0, 1) if clip else data
+        if on_host(data):
+            source, real = array(data), numpy_dtype(dtype).type
+            out, number = floats_like(source), list(_DEFAULT_A).index(kind)
+            plan = source.ravel(), out.ravel(), number, real(gain), real(1 / unit)
+            launch(_stretch, out.size, 4 * out.nbytes, *plan)
+            return torch.from_numpy(out).to(result)
+        values = data.to(dtype)
+        blank = values.isnan() | (values == 0) if kind == "sqrt" else values.isnan()
+        safe = values.masked_fill(blank, 1)  # keeps every gradient finite
+        sign = torch.ones_like(safe).copysign(safe.detach())
+        size = safe * sign
+        if kind == "sqrt":
+            curve = size.sqrt()
         else:
-            blank = values.isnan() | (values == 0) if kind == "sqrt" else values.isnan()
-            safe = values.masked_fill(blank, 1)  # keeps every gradient finite
-            sign = torch.ones_like(safe).copysign(safe.detach())
-            size = safe * sign
-            if kind == "sqrt":
-                curve = size.sqrt()
-            else:
-                huge = size > _HUGE
-                size = torch.where(huge, size * _SHRINK, size) * gain
-                curve = (size.asinh() if kind == "asinh" else size.log1p()) + huge.to(size) * _LOST
-            result = torch.where(blank, values, curve * sign / unit)
-        return result.to(data.dtype if data.is_floating_point() else torch.float32)
+            huge = size * gain > _HUGE
+            size = torch.where(huge, size * _SHRINK, size) * gain
+            curve = (size.asinh() if kind == "asinh" else size.log1p()) + huge.to(size) * _LOST
+        return torch.where(blank, values, curve * sign / unit).to(result)
 
     return each(batch, dense)
 
@@ -77,38 +77,38 @@ def _constants(kind: str, a: float | None) -> tuple[float, float]:
 
 @kernel
 def _log1p(u: Any) -> Any:
-    """log(1 + u) of a float32 that is not negative, without the call that would stop vectors."""
-    bits = f32(f32(1) + u).view(np.int32)
-    exponent = np.int32(np.int32(bits - np.int32(0x3F3504F3)) >> np.int32(23))  # of sqrt(1 / 2)
-    mantissa = np.int32(bits - np.int32(exponent << np.int32(23))).view(np.float32)
-    rest = u if exponent == 0 else mantissa - f32(1)
-    s = rest / (f32(2) + rest)  # the logarithm is 2 atanh(s), and |s| < 0.172
-    z = s * s
-    series = f32(2) + z * (f32(2 / 3) + z * (f32(2 / 5) + z * (f32(2 / 7) + z * f32(2 / 9))))
-    return s * series + f32(exponent) * f32(math.log(2)) if u < f32(np.inf) else u
+    """log(1 + u) of a float that is not negative, without the call that would stop vectors."""
+    real, narrow = type(u), isinstance(u, np.float32)
+    if narrow:  # split 1 + u into a power of 2 and a factor near 1; the constants are sqrt(1 / 2)
+        bits = np.float32(real(1) + u).view(np.int32)
+        power = np.int32(np.int32(bits - np.int32(0x3F3504F3)) >> np.int32(23))
+        factor = real(np.int32(bits - np.int32(power << np.int32(23))).view(np.float32))
+    else:
+        wide = np.float64(1 + u).view(np.int64)
+        power = np.int32(wide - 0x3FE6A09E667F3BCD >> 52)
+        factor = real(np.int64(wide - (np.int64(power) << 52)).view(np.float64))
+    rest, terms = u if power == 0 else factor - real(1), 4 if narrow else 9
+    s, series = rest / (real(2) + rest), real(2 / (2 * terms + 1))
+    for k in range(terms - 1, -1, -1):  # the logarithm is 2 atanh(s), and |s| < 0.172
+        series = series * (s * s) + real(2 / (2 * k + 1))
+    return s * series + real(power) * real(math.log(2)) if u < real(np.inf) else u
 
 
 @kernel
-def _amplified(value: Any, gain: Any) -> Any:
-    """A magnitude times the gain, and the logarithm of any factor taken out lest it overflow."""
-    huge = abs(value) > f32(_HUGE)
-    return abs(value) * (gain * f32(_SHRINK) if huge else gain), f32(_LOST) if huge else f32(0)
-
-
-@kernel
-def _stretch(data: Any, out: Any, kind: int, gain: Any, scale: Any) -> None:
+def _stretch(first: int, last: int, data: Any, out: Any, kind: int, gain: Any, scale: Any) -> None:
+    data, out, real = data[first:last], out[first:last], type(gain)
     if kind == _SQRT:
         for i in range(len(data)):
-            out[i] = np.copysign(np.sqrt(abs(data[i])), data[i])
-    elif kind == _LOG:
-        for i in range(len(data)):
-            t, rest = _amplified(data[i], gain)
-            out[i] = np.copysign((_log1p(t) + rest) * scale, data[i])
-    else:
-        for i in range(len(data)):
-            t, rest = _amplified(data[i], gain)
-            excess = t * t / (f32(1) + np.sqrt(f32(1) + t * t)) if t < f32(1e18) else t
-            out[i] = np.copysign((_log1p(t + excess) + rest) * scale, data[i])
+            out[i] = np.copysign(np.sqrt(abs(real(data[i]))), real(data[i]))
+        return
+    for i in range(len(data)):
+        value = real(data[i])
+        huge = abs(value) * gain > real(_HUGE)  # then it is shrunk first, lest it overflow
+        t = abs(value) * (gain * real(_SHRINK) if huge else gain)
+        if kind == _ASINH:
+            t += t * t / (real(1) + np.sqrt(real(1) + t * t)) if t < real(1e18) else t
+        curve = _log1p(t) + (real(_LOST) if huge else real(0))
+        out[i] = np.copysign(curve * scale, value)
 
 
 class Stretch(Transform):

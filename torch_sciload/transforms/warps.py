@@ -10,24 +10,23 @@ from torch import Tensor
 from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
-from .base import Keys, Part, for_part, shared_grid
-from .crops import Size, as_size
-from .draws import RandomTransform, Range, as_number, as_range
-from .fills import as_rows, choose, fill_for, spread
+from .base import Keys, Part, shared_grid
+from .draws import RandomTransform
+from .host import array, launch, on_host, words
 from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
-from .layout import (
-    B,
-    Batch,
-    array,
-    each,
-    find_axes,
-    launch,
-    on_host,
-    sample_ndim,
+from .layout import B, Batch, each, find_axes, sample_ndim, sizes, with_axes_last
+from .parameters import (
+    Numbers,
+    Range,
+    Size,
+    as_number,
+    as_range,
+    as_rows,
+    as_size,
+    choose,
+    fill_for,
+    spread,
     to_device,
-    widest_dtype,
-    with_axes_last,
-    words,
 )
 from .windows import take
 
@@ -63,10 +62,10 @@ def warp_affine(
     axes = find_axes("HW", layout, sample_ndim(batch))
     smooth = interpolates(mode, batch.dtype)
     table, channel = fill_for(fill_value, batch, layout)
-    matrices = as_rows("matrix", matrix, batch, 2, 3)
+    matrices = as_rows("matrix", matrix, batch, torch.float64, 2, 3)
 
-    def dense(data: Tensor, matrices: Tensor, fill: Tensor) -> Tensor:
-        shape = [data.shape[axis + 1] for axis in axes] if size is None else as_size(size, 2)
+    def dense(data: Tensor, matrices: Numbers, fill: Tensor) -> Tensor:
+        shape = sizes(data, axes)[0] if size is None else as_size(size, 2)
         others = [1 if i - 1 in axes else n for i, n in enumerate(data.shape)]
         fill = spread(fill, channel, data).expand(others).flatten(1)  # (N, planes)
         across, down = _sources(matrices, *shape)
@@ -79,32 +78,39 @@ def warp_affine(
     return each(batch, dense, matrices, table)
 
 
-def _sources(matrices: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+def _sources(matrices: Any, height: int, width: int) -> tuple[Numbers, Numbers]:
     """``(N, 2, width)`` and ``(N, 2, height)`` float32 terms whose sum is a source's x and y.
 
     One addition is rounded alike everywhere, so each device and dtype picks the same pixels.
     """
     steps: Any
-    wide: Any = matrices.to(widest_dtype(matrices.device))
-    if host := on_host(wide):  # the same arithmetic, at a fraction of the cost of a torch op
-        wide, steps = array(wide), np.arange(max(height, width), dtype=float)
+    if host := isinstance(matrices, np.ndarray):
+        steps = np.arange(max(height, width), dtype=float)
     else:
-        steps = torch.arange(max(height, width), dtype=wide.dtype, device=wide.device)
-    a, b, x, c, d, y = wide.reshape(-1, 6).T
+        steps = torch.arange(max(height, width), dtype=matrices.dtype, device=matrices.device)
+    a, b, x, c, d, y = matrices.reshape(-1, 6).T
     scale = a * d - b * c
-    if host and not (scale.all() and np.isfinite(wide).all()):
+    if host and not (scale.all() and np.isfinite(matrices).all()):
         raise UsageError("A matrix is not finite, or flattens the image. Give invertible ones.")
     entries = [d, -b, b * y - d * x, -c, a, c * x - a * y]
     inverse = ((np.array if host else torch.stack)(entries) / scale).T.reshape(-1, 2, 3)
     terms = inverse[..., :1] * steps[:width], inverse[..., 1:2] * steps[:height] + inverse[..., 2:]
-    across, down = (torch.from_numpy(it.astype(f32, "C")) if host else it.float() for it in terms)
+    across, down = (it.astype(f32, "C") if host else it.float() for it in terms)
     return across, down
 
 
-def _warp(planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bool) -> Tensor:
-    height, width = planes.shape[2:]
+def _warp(planes: Tensor, across: Numbers, down: Numbers, fill: Tensor, smooth: bool) -> Tensor:
+    count, depth, height, width = planes.shape
     if min(height, width) > 1 and height * width < 2**31 and on_host(planes, across, fill):
-        return _warp_on_host(planes, across, down, fill, smooth)
+        out = tensors.empty((count, depth, down.shape[2], across.shape[2]), planes.dtype)
+        view, move = (array, _bilinear) if smooth else (words, _nearest)
+        plan, length = (view(planes), view(out), view(fill), across, down), across.shape[2]
+
+        def work(first: int, last: int) -> None:
+            move(first, last, *plan, np.empty(length, np.int32), np.empty((2, length), f32))
+
+        launch(work, count * down.shape[2], 4 * out.nbytes)
+        return out
     points = (
         to_device(across, planes.device)[:, :, None] + to_device(down, planes.device)[..., None]
     )
@@ -123,21 +129,6 @@ def _warp(planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bo
         unmoved = (x - column).abs() + (y - row).abs() < 1e-9
         result = mixed if x.requires_grad else result.where(unmoved[:, None], mixed)
     return choose(outside, fill[..., None, None], result)
-
-
-def _warp_on_host(
-    planes: Tensor, across: Tensor, down: Tensor, fill: Tensor, smooth: bool
-) -> Tensor:
-    out = tensors.empty((*planes.shape[:2], down.shape[2], across.shape[2]), planes.dtype)
-    view, move = (array, _bilinear) if smooth else (words, _nearest)
-    plan = view(planes), view(out), view(fill), array(across), array(down)
-
-    def work(first: int, last: int) -> None:
-        width = out.shape[3]
-        move(first, last, *plan, np.empty(width, np.int32), np.empty((2, width), f32))
-
-    launch(work, len(out) * out.shape[2], 4 * out.nbytes)
-    return out
 
 
 @kernel
@@ -248,26 +239,18 @@ class RandomAffine(RandomTransform):
         self.scale = as_range("scale", scale, 1e-6, 1e6)
         self.p, self.mode, self.fill_value = as_number("p", p, 0, 1), mode, fill_value
 
-    def draw(self, parts: list[Part]) -> Tensor:
+    def draw(self, parts: list[Part]) -> Numbers:
         """``(N, 2, 3)`` matrices."""
         u = self.uniform(parts, 6)
         options = np.array(
             (*self.degrees, *self.shear, *self.scale, *self.translate, self.p), float
         )
         _matrices(u, np.array(shared_grid(parts, "HW")[1]), options)
-        return torch.from_numpy(u.reshape(-1, 2, 3))
+        return u.reshape(-1, 2, 3)
 
-    def apply_draw(self, parts: list[Part], drawn: Tensor) -> dict[Any, Batch]:
-        return {
-            part.key: warp_affine(
-                part.data,
-                drawn,
-                mode=mode_for(self.mode, part, parts),
-                fill_value=for_part(self.fill_value, part, parts, 0),
-                layout=part.layout,
-            )
-            for part in parts
-        }
+    def apply_draw(self, part: Part, drawn: Numbers) -> Batch:
+        mode, fill = mode_for(self.mode, part), part.option(self.fill_value, 0)
+        return warp_affine(part.data, drawn, mode=mode, fill_value=fill, layout=part.layout)
 
 
 @kernel

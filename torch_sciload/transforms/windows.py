@@ -11,20 +11,54 @@ from torch import Tensor
 
 from ..core import tensors
 from ..core.jit import array_at, copy_bytes, kernel, stack_space
-from .layout import WORD_LIKE, array, launch, on_host, to_device, with_axes_last
+from .host import launch, on_host
+from .parameters import Numbers, to_device
 
-Basis = tuple[tuple[int, ...], ...]
-
-_TILE = 16
-_as_array = functools.lru_cache(256)(np.array)
+_NO_CORNERS, _NO_FLIPS = np.zeros((1, 0), np.int64), np.zeros((1, 0), bool)
 
 
-def steps_of(shape: Sequence[int]) -> list[int]:
-    """The distance between neighbours along each axis of a contiguous block."""
-    steps = [1]
-    for length in shape[:0:-1]:
-        steps.insert(0, steps[0] * length)
-    return steps
+def read_windows(
+    batch: Tensor,
+    axes: Sequence[int],
+    lengths: Sequence[int],
+    corners: Numbers | None = None,
+    flips: Numbers | None = None,
+) -> Tensor:
+    """A window of each sample, with these ``lengths`` on ``axes``. The caller keeps it inside.
+
+    Args:
+        corners: ``(1 or N, axes)`` int64: where the window starts.
+        flips: ``(1 or N, axes)`` bools: which of the result's axes are reversed. For two axes, a
+            third column says whether they are exchanged first.
+    """
+    starts, moves = (
+        _NO_CORNERS if corners is None else corners,
+        _NO_FLIPS if flips is None else flips,
+    )
+    if on_host(batch, starts, moves):
+        shape, planes, *plan = _plan(batch.shape, batch.stride(), batch.itemsize, *axes, *lengths)
+        out = tensors.empty(shape, batch.dtype)
+        launch(_read, planes, out.nbytes, batch.data_ptr(), out.data_ptr(), *plan, starts, moves)
+        return out
+    device, lead = batch.device, min(axes) + 1
+    corners, flips = (
+        it if it is None else to_device(it, device)[..., None] for it in (corners, flips)
+    )
+    steps = [math.prod(batch.shape[axis + 2 :]) for axis in range(batch.ndim - 1)]
+    index = torch.zeros(1, dtype=torch.int64, device=device)
+    for axis in range(lead - 1, batch.ndim - 1):
+        length = lengths[axes.index(axis)] if axis in axes else batch.shape[axis + 1]
+        line, step = torch.arange(length, device=device)[None], steps[axis]
+        if axis in axes and corners is not None:
+            line = line + corners[:, axes.index(axis)]
+        if axis in axes and flips is not None:
+            line = torch.where(flips[:, axes.index(axis)], length - 1 - line, line)
+            if flips.shape[1] > len(axes):
+                step = torch.where(flips[:, 2], steps[sum(axes) - axis], step)  # type: ignore[assignment]
+        line = line * step
+        index = index[..., None] + line.view(len(line), *[1] * (index.ndim - 1), length)
+    planes = batch.reshape(len(batch), math.prod(batch.shape[1:lead]), *batch.shape[lead:])
+    return take(planes, index).view(*batch.shape[:lead], *index.shape[1:])
 
 
 def take(planes: Tensor, index: Tensor) -> Tensor:
@@ -35,68 +69,106 @@ def take(planes: Tensor, index: Tensor) -> Tensor:
     return picked.view(*bits.shape[:2], *index.shape[1:])
 
 
-def read_windows(
-    batch: Tensor, axes: list[int], shape: Sequence[int], weights: Tensor, basis: Basis
-) -> Tensor:
-    """Resample up to three ``axes`` of each sample to ``shape``.
-
-    A window is a start, then a step for each axis, counted in the flattened ``axes``. A sample's is
-    ``basis[0]`` plus the other rows times its ``weights``, which are ``(1 or N, rows - 1)``
-    integers or bools. The caller keeps every position within the axes.
-    """
-
-    def read(planes: Tensor) -> Tensor:
-        if on_host(planes, weights):
-            planes, (count, depth, *grid) = planes.contiguous(), planes.shape
-            out = tensors.empty((count, depth, *shape), planes.dtype)
-            places = planes.data_ptr(), out.data_ptr(), depth, math.prod(grid), *(1, 1, *shape)[-3:]
-            plan = places, WORD_LIKE[planes.itemsize], array(weights), _as_array(basis)
-            launch(lambda a, b: _read(a, b, *plan), count * depth, out.nbytes)
-            return out
-        table = to_device(torch.tensor(basis, device="cpu"), weights.device)
-        rows = to_device(table[0] + (weights[..., None] * table[1:]).sum(1), planes.device)
-        index = rows[:, 0]
-        for i, length in enumerate(shape):
-            step = rows[:, i + 1].view(-1, *[1] * (i + 1))
-            index = index[..., None] + step * torch.arange(length, device=planes.device)
-        return take(planes, index)
-
-    return with_axes_last(batch, axes, read)
+@functools.lru_cache(256)
+def _plan(size: Sequence[int], strides: Sequence[int], width: int, *window: int) -> Any:
+    """The result's shape, its number of planes, and `_read`'s arguments for a shape of batch."""
+    axes, lengths = np.reshape(window, (2, -1))
+    shape = np.array(size)
+    shape[axes + 1] = lengths
+    grid = np.insert(np.array([shape, strides]), 1, 1, axis=1)  # so that a line is a plane too
+    planes = math.prod(grid[0, :-2].tolist())
+    return (
+        tuple(shape.tolist()),
+        planes,
+        np.ascontiguousarray(grid),
+        axes + 2,
+        np.empty(0, f"i{width}"),
+    )
 
 
 @kernel
-def _read(first: int, last: int, places: Any, like: Any, weights: Any, basis: Any) -> None:
-    data, out, planes, size, depth, height, width = places
-    window, word = array_at(stack_space(32), basis.shape[1], np.int64), like.itemsize
-    for item in range(first, last):
-        for i in range(len(window)):
-            window[i] = basis[0, i]
-            for k, weight in enumerate(weights[item // planes % len(weights)]):
-                window[i] += weight * basis[k + 1, i]
-        source = array_at(data + item * size * word, size, like.dtype)
-        across, down = window[-1], window[-2]  # a step that is absent is multiplied by 0
-        for z in range(depth):
-            start, to = window[0] + z * window[1], out + (item * depth + z) * height * width * word
-            target = array_at(to, height * width, like.dtype)
-            if across == 1:
-                rows = height if down == width else 1  # whole rows are one run
-                for y in range(0, height, rows):
-                    at = data + (item * size + start + y * down) * word
-                    copy_bytes(to + y * width * word, at, rows * width * word)
-            elif across == -1:
-                for y in range(height):
-                    row, at = target[y * width :], start + y * down
-                    for x in range(width):
-                        row[x] = source[np.uint64(at - x)]
-            else:  # a transpose, in tiles that the cache holds
-                whole = width - width % 8
-                for top in range(0, height, _TILE):
-                    for left in range(0, whole, 8):
-                        for y in range(top, min(top + _TILE, height)):
-                            at = start + y * down + left * across
-                            for x in range(8):
-                                value = source[np.uint64(at + x * across)]
-                                target[np.uint64(y * width + left + x)] = value
-                for y in range(height):
-                    for x in range(whole, width):
-                        target[y * width + x] = source[start + y * down + x * across]
+def _read(
+    first: int,
+    last: int,
+    data: int,
+    out: int,
+    grid: Any,
+    axes: Any,
+    like: Any,
+    corners: Any,
+    flips: Any,
+) -> None:
+    """Copy some planes, the last two axes. ``grid`` has the result's shape and the data's steps."""
+    shape, word, planes = grid[0], like.itemsize, 1
+    step = array_at(stack_space(256), len(shape), np.int64)  # a layout has at most 26 letters
+    for length in shape[1:-2]:
+        planes *= length
+    for n in range(first // planes, (last - 1) // planes + 1):
+        corner, flip, start = corners[n % len(corners)], flips[n % len(flips)], n * grid[1, 0]
+        for axis in range(len(shape)):
+            step[axis] = grid[1, axis]
+        if len(flip) > len(axes) and flip[2]:
+            step[axes[0]], step[axes[1]] = step[axes[1]], step[axes[0]]
+        for i, axis in enumerate(axes):
+            start += corner[i] * step[axis] if len(corner) else 0
+            if len(flip) and flip[i]:
+                start, step[axis] = start + (shape[axis] - 1) * step[axis], -step[axis]
+        for item in range(max(first, n * planes), min(last, (n + 1) * planes)):
+            at, rest = start, item - n * planes
+            for axis in range(len(shape) - 3, 2, -1):
+                at, rest = at + rest % shape[axis] * step[axis], rest // shape[axis]
+            target = out + item * shape[-2] * shape[-1] * word
+            source = data + (at + rest * step[2]) * word
+            _copy_plane(target, source, shape[-2], shape[-1], step[-2], step[-1], like)
+
+
+@kernel
+def _copy_plane(
+    target: int, source: int, height: int, width: int, down: int, across: int, like: Any
+) -> None:
+    word, line = like.itemsize, width * like.itemsize
+    out = array_at(target, height * width, like.dtype)
+    if across == 1 and down == width:
+        copy_bytes(target, source, height * line)
+    elif across == 1 and line >= 32:
+        for y in range(height):
+            to, at = target + y * line, source + y * down * word
+            for x in range(0, line - 32, 32):  # rows are too short to be worth a call
+                copy_bytes(to + x, at + x, 32)
+            copy_bytes(to + line - 32, at + line - 32, 32)
+    elif across == -1:
+        for y in range(height):
+            row = array_at(source + (y * down - width + 1) * word, width, like.dtype)
+            for x in range(width):
+                out[np.uint64(y * width + x)] = row[np.uint64(width - 1 - x)]
+    elif abs(down) == 1 and min(height, width) >= 8:
+        _transpose(out, source, height, width, down, across)
+    else:
+        ahead = max(-across, 0) * (width - 1) + max(-down, 0) * (height - 1)
+        size = abs(across) * (width - 1) + abs(down) * (height - 1) + 1
+        data = array_at(source - ahead * word, size, like.dtype)
+        for top in range(0, height, 32):  # down the columns, as a row may be one pixel's channels
+            for x in range(width):
+                for y in range(top, min(top + 32, height)):
+                    out[np.uint64(y * width + x)] = data[np.uint64(ahead + y * down + x * across)]
+
+
+@kernel
+def _transpose(out: Any, source: int, height: int, width: int, down: int, across: int) -> None:
+    """Eight columns at a time, through a tile that is filled in vectors. The last may overlap."""
+    tile, most = array_at(stack_space(4096), 512, out.dtype), 64 if width < 1024 else 16
+    for top in range(0, height, most):
+        rows = min(most, height - top)
+        for column in range(0, width, 8):
+            left = min(column, width - 8)
+            start = left * across + (top if down > 0 else 1 - top - rows) + min(across, 0) * 7
+            data = array_at(source + start * out.itemsize, abs(across) * 7 + rows, out.dtype)
+            for y in range(rows):
+                for x in range(8):
+                    tile[np.uint64(8 * y + x)] = data[
+                        np.uint64(x * across - min(across, 0) * 7 + y)
+                    ]
+            for y in range(rows):
+                at = (top + (y if down > 0 else rows - 1 - y)) * width + left
+                for x in range(8):
+                    out[np.uint64(at + x)] = tile[np.uint64(8 * y + x)]

@@ -1,24 +1,60 @@
-"""Constants that are given for the whole batch, for each channel, or for each sample."""
+"""Checking parameters, which are given for the whole batch, for each channel or for each sample."""
 
 import math
+from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core import tensors
 from ..core.errors import UsageError
+from .host import array, on_host
 from .layout import (
     Batch,
+    count_of,
     find_axes,
-    on_host,
     remembered,
     sample_layout,
     sample_ndim,
     sizes,
-    to_device,
+    widest_dtype,
 )
+
+# An array if the values can be looked at. A tensor if they are on a device or are being traced.
+Numbers = NDArray[Any] | Tensor
+Range = float | tuple[float, float]
+Size = int | Sequence[int]
+
+
+def as_size(size: Size, axes: int) -> list[int]:
+    """A length for each axis, given one for all or one for each."""
+    if type(size) is int and size > 0:
+        return [size] * axes
+    lengths = list(size) if isinstance(size, (list, tuple, np.ndarray)) else [size] * axes
+    if len(lengths) != axes or not all(isinstance(n, (int, np.integer)) and n > 0 for n in lengths):
+        raise UsageError(f"size={size!r} must be a positive integer, or {axes} of them.")
+    return [int(n) for n in lengths]  # type: ignore[arg-type]
+
+
+def as_range(name: str, value: Any, low: float, high: float) -> tuple[float, float]:
+    """A number or a ``(least, most)`` pair as a pair, within bounds."""
+    pair = tuple(value) if np.ndim(value) else (value, value)
+    finite = all(isinstance(number, Real) and math.isfinite(number) for number in pair)
+    if len(pair) != 2 or not (finite and low <= pair[0] <= pair[1] <= high):
+        order = ", in increasing order" * (np.ndim(value) > 0)
+        raise UsageError(f"{name}={value!r} must be within {low} to {high}{order}.")
+    return pair
+
+
+def as_number(name: str, value: Any, low: float, high: float) -> Any:
+    """One number, within bounds."""
+    if np.ndim(value):
+        raise UsageError(f"{name}={value!r} must be one number.")
+    return as_range(name, value, low, high)[0]
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -26,10 +62,47 @@ def as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values
     if isinstance(values, (np.ndarray, np.generic)):
-        return tensors.from_numpy(values)
+        return (torch.as_tensor if torch.compiler.is_compiling() else tensors.from_numpy)(values)
     made = torch.tensor(values, device="cpu")
     wide = made.is_floating_point()
     return torch.tensor(values, dtype=torch.float64, device="cpu") if wide else made
+
+
+def as_numbers(name: str, values: Any, dtype: torch.dtype) -> Numbers:
+    """Parameters as `Numbers` of ``dtype``."""
+    if isinstance(values, np.ndarray) and on_host(values):
+        inexact = values.dtype.kind == "f"
+    else:
+        values = as_tensor(values)
+        inexact = values.is_floating_point()
+    if inexact and dtype == torch.int64:
+        raise UsageError(f"{name} is {values.dtype}. Give integers.")
+    if isinstance(values, Tensor):
+        if not on_host(values):
+            return values.to(widest_dtype(values.device) if dtype == torch.float64 else dtype)
+        values = array(values)
+    return np.asarray(values, tensors.numpy_dtype(dtype), "C")
+
+
+def as_rows(name: str, values: Any, batch: Batch, dtype: torch.dtype, *row: int) -> Numbers:
+    """Parameters with the shape ``row``, shared or one for each sample, as ``(1 or N, *row)``."""
+    rows = as_numbers(name, values, dtype)
+    rows = rows[None] if rows.ndim == len(row) else rows
+    shape = tuple(rows.shape)
+    if shape != (1, *row) and shape != (count_of(batch), *row):
+        raise UsageError(
+            f"{name} must have shape {row}, or {(len(batch), *row)} to give each sample its own, "
+            f"but has {shape}."
+        )
+    return rows
+
+
+def to_device(values: Numbers, device: torch.device) -> Tensor:
+    """Send parameters to a batch's device. Only a copy towards the host has to be waited for."""
+    values = as_tensor(values)
+    if values.device == device:
+        return values
+    return values.to(device, non_blocking=values.is_cpu)
 
 
 def fill_for(value: Any, batch: Batch, layout: str | None) -> tuple[Tensor, int | None]:
@@ -98,15 +171,13 @@ def saturate(value: Tensor, dtype: torch.dtype) -> Tensor:
     return wide.clamp(low, top).to(dtype)
 
 
-def per_channel(
-    name: str, values: Tensor, batch: Batch, layout: str | None
-) -> tuple[Tensor, int | None]:
-    """A number, ``(C,)``, ``(N, 1)`` or ``(N, C)`` as a 2-D table, and its axis of a sample.
+def per_channel(name: str, values: Any, batch: Batch, layout: str | None) -> tuple[Any, int | None]:
+    """`Numbers` of shape ``()``, ``(C,)``, ``(N, 1)`` or ``(N, C)`` as a table, and C's axis.
 
     The axis is None for a single column.
     """
     table = values if values.ndim > 1 else values.reshape(1, -1)
-    if table.ndim != 2 or len(table) not in (1, len(batch)):
+    if table.ndim != 2 or table.shape[0] not in (1, count_of(batch)):
         raise UsageError(
             f"{name} has shape {tuple(values.shape)}. For {len(batch)} samples give a number, "
             f"or the shape (C,), ({len(batch)}, 1) or ({len(batch)}, C)."
@@ -126,7 +197,7 @@ def per_channel(
     return table, axis
 
 
-def spread(table: Tensor, axis: int | None, batch: Tensor) -> Tensor:
+def spread(table: Numbers, axis: int | None, batch: Tensor) -> Tensor:
     """A table from `per_channel`, on the batch's device and shaped to broadcast against it."""
     shape = [table.shape[1] if i == axis else 1 for i in range(batch.ndim - 1)]
     return to_device(table, batch.device).reshape(len(table), *shape)
@@ -136,18 +207,3 @@ def choose(where: Tensor, fill: Tensor, batch: Tensor) -> Tensor:
     """``torch.where``, for the unsigned dtypes too."""
     result = torch.where(where, tensors.signed(fill), tensors.signed(batch))
     return result if result.dtype == batch.dtype else result.view(batch.dtype)
-
-
-def as_rows(name: str, values: Any, batch: Batch, *row: int, whole: bool = False) -> Tensor:
-    """Parameters with the shape ``row``, shared or one for each sample, as ``(1 or N, *row)``."""
-    rows = as_tensor(values)
-    rows = rows[None] if rows.ndim == len(row) else rows
-    shape = tuple(rows.shape)
-    if shape != (1, *row) and shape != (len(batch), *row):
-        raise UsageError(
-            f"{name} must have shape {row}, or {(len(batch), *row)} to give each sample its own, "
-            f"but has {shape}."
-        )
-    if whole and rows.is_floating_point():
-        raise UsageError(f"{name} is {rows.dtype}. Give integers.")
-    return rows.long() if whole else rows
