@@ -198,6 +198,7 @@ for data in list(SETS)[7:-1]:
     declare(data, tolerance=1e-3 * ("BSCALE" in data))
 declare("ragged spectra", through=ragged)
 declare("ragged spectra", "padded", through=padded)
+declare("ragged spectra", "dataset[i]", through=indexing)
 declare(STAMPS, "batch size 1", batch_size=1)
 declare(STAMPS, "dataset[i]", through=indexing)
 declare(STAMPS, "Subset", through=subset)

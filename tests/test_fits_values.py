@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from astropy.io import fits
 from fits_files import assert_reads_as, assert_same_bits, by_astropy, raw_hdu, set_card
+from servers import serving
 
 import torch_sciload as sl
 
@@ -230,6 +231,52 @@ def test_a_batch_may_mix_every_kind_of_file(tmp_path):
         indices = rng.integers(40, size=rng.integers(1, 7)).tolist()
         for index, sample in zip(indices, dataset.__getitems__(indices), strict=True):
             assert_same_bits(sample["image"], expected[index])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("header", [[], ["NUMBER"], ["NUMBER", "NAME"]])
+def test_samples_are_right_whatever_was_read_before(tmp_path, header, threads):
+    rng, expected = np.random.default_rng(10), []
+    for k in range(60):  # a third are alike, a third a little different, and a third anything
+        shape = [(6, 7), (6, rng.integers(5, 9)), any_shape(rng, 300)][k // 20]
+        flux = rng.integers(0, 99, shape).astype("f4" if k < 50 else "i2")
+        flags = np.full((1, 2, 3) if k % 2 else (2, 3), k, "u1")
+        cards = fits.Header({"NUMBER": k, "NAME": f"n{k}"})
+        hdus = fits.HDUList([fits.PrimaryHDU(flux, cards), fits.ImageHDU(flags)])
+        hdus.writeto(tmp_path / f"{k:02}.fits{'.bz2' * (k == 59)}")
+        expected.append((flux[None] if flux.ndim == 2 else flux, flags.reshape(1, 2, 3)))
+    dataset = sl.FitsDataset(tmp_path, [0, 1], header=header, channel_axis=True, threads=threads)
+    samples = []
+    for stop in rng.choice([20, 40, 60], 40).repeat(3):
+        indices = rng.integers(stop, size=rng.choice([1, 1, 5, 70])).tolist()
+        samples += zip(indices, dataset.__getitems__(indices), strict=True)
+    for k, sample in samples:
+        assert_same_bits(sample["0"], expected[k][0])
+        assert_same_bits(sample["1"], expected[k][1])
+        assert [sample[name] for name in header] == [k, f"n{k}"][: len(header)]
+
+
+def test_remote_headers_are_walked_once_for_each_version(tmp_path):
+    def write(value):
+        earlier = [fits.ImageHDU(np.zeros((300 + value, 300), "i4")) for _ in range(11)]
+        last = fits.ImageHDU(PIXELS + value, fits.Header({"KEY": value}))
+        fits.HDUList([fits.PrimaryHDU(), *earlier, last]).writeto(
+            tmp_path / "a.fits", overwrite=True
+        )
+
+    write(0)
+    with serving(tmp_path) as server:
+        dataset = sl.FitsDataset(f"{server.url}/a.fits", 12, header=["KEY"])
+        for value in 1, 12:
+            write(value)
+            counts = []
+            for _ in range(2):
+                server.reset()
+                sample = dataset[0]
+                assert_same_bits(sample["image"], PIXELS + value)
+                assert sample["KEY"] == value
+                counts.append(len(server.requests))
+            assert counts[1] <= 2 and counts[0] > 10
 
 
 def test_a_file_whose_shape_changes_is_read_anew(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core import syscalls
-from ..core.jit import address_of, array_at, char, copy_bytes, kernel, on_demand
+from ..core.jit import address_of, array_at, copy_bytes, kernel, on_demand
 from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
@@ -21,74 +21,96 @@ from .wrapping import gunzip, gzip_length
 
 MOST_AXES = 8
 IMAGE, FLOAT, INTEGER = range(3)  # what a request is for: pixels, or a keyword as either number
-DONE, MISFIT, CARD, UNREAD = range(4)
+# How a slot ends: read; with a card that is not the kind of number asked for; with the form of an
+# image that does not fit; or with nothing.
+DONE, CARD, MISFIT, UNREAD = range(4)
 
 # One output. It starts with a selector. A keyword with `in_primary` is looked up there too.
 _FIELDS = (
-    "index", "name", "version", "what", "word", "tiled_word", "long_name", "in_primary",
-    "address", "stride", "state", "hits", "dtype", "ndim",
+    "index", "name", "version", "what", "channel_axis",
+    "word", "tiled_word", "long_name", "in_primary",
 )  # fmt: skip
-REQUEST = np.dtype(
-    [(field, "i8") for field in _FIELDS] + [("shape", "i8", MOST_AXES), ("card", "u1", 80)]
+REQUEST = np.dtype([(field, "i8") for field in _FIELDS])
+# One output of one file. A form is a dtype as in `LAYOUT`, the number of axes, and their lengths.
+# With a dtype of 0, it takes any image of up to `room` bytes.
+SLOT = np.dtype(
+    [("address", "i8"), ("stride", "i8"), ("form", "i8", 2 + MOST_AXES)]
+    + [(field, "i8") for field in ("room", "channel_axis", "state", "hits", "place")]
+    + [("card", "u1", values.CARD)]
 )
-Requests = NDArray[np.void]
+Records = NDArray[np.void]
 
-_REQUEST_BYTES = REQUEST.itemsize
+_SLOT_BYTES = SLOT.itemsize
 _HEADER_BYTES = 288 * scan.BLOCK
-_SMALL_BYTES = 1 << 16  # a file this small is read whole, since system calls are its main cost
+_SMALL_BYTES = (1 << 16) - 1  # a file this small is read whole: system calls are its main cost
 _TILES_AT_ONCE = 1024
-_RECORD_BYTES = HDU.itemsize + LAYOUT.itemsize + _TILES_AT_ONCE * TILE.itemsize
-_LAYOUT_AT, _TILES_AT = HDU.itemsize, HDU.itemsize + LAYOUT.itemsize
+# Where things lie in a call's working memory, after an `HDU`.
+_LAYOUT_AT = HDU.itemsize
+_TILES_AT = _LAYOUT_AT + LAYOUT.itemsize
+_HEADER_AT = _TILES_AT + _TILES_AT_ONCE * TILE.itemsize
+_SMALL_AT = _HEADER_AT + _HEADER_BYTES
 
 
 @kernel
 def read_files(
     names: Bytes,
     starts: Ints,
+    marks: Ints,
+    requests: Records,
     indices: Ints,
-    plan: Requests,
-    slots: Requests,
+    rooms: Ints,
+    slots: Records,
     first: int,
 ) -> int:
-    """Serve ``slots[n]`` from file ``indices[n]``. Returns how many files have a slot not `DONE`.
+    """Fill ``slots[n]`` from file ``indices[n]``. Returns how many slots are not `DONE`.
 
-    A slot is copied from ``plan`` unless that is empty, its address moved on ``first + n`` strides.
-    It ends as `DONE`; as `MISFIT`, with the dtype and shape that were found instead of those asked
-    for; as `CARD`, with a card that is not the kind of number asked for; or as `UNREAD`.
+    Unless ``rooms`` is empty, it has each output's address, stride and form, to start slots with.
+    These files then get a stride each, after the ``first`` strides, and lie one after another.
     """
-    work, unfinished = malloc(_RECORD_BYTES + _HEADER_BYTES + 8 + _SMALL_BYTES), 0
-    small = work + _RECORD_BYTES + _HEADER_BYTES
+    work, unfinished = malloc(_SMALL_AT + 8 + _SMALL_BYTES), 0
     for n in range(len(indices)):
-        requests = slots[n]
+        for r in range(len(rooms)):
+            slot, start, stride = slots[n, r], rooms[r, 0], rooms[r, 1]
+            slot.address = start + first * stride
+            if n:
+                slot.address = slots[n - 1, r].address + slots[n - 1, r].stride
+            slot.stride, slot.room = stride, start + (first + len(indices)) * stride - slot.address
+            copy_bytes(address_of(slot.form), address_of(rooms[r]) + 16, 8 * len(slot.form))
         for r in range(len(requests)):
-            if len(plan):
-                requests[r] = plan[r]
-                requests[r].address += (first + n) * plan[r].stride
-            requests[r].state, requests[r].hits = UNREAD, 0
-        good, path = False, starts[indices[n]]
-        if work and names[path] == char("/"):
-            fd = syscalls.open_path(address_of(names) + path)
-            if fd >= 0:
-                stamp = syscalls.stamp_of(fd)
-                handle, size = fd, stamp[0]
-                if 0 < size <= _SMALL_BYTES and syscalls.read_at(fd, small + 8, size, 0):
-                    handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
-                good = _read_file(handle, size, requests, work)
-                good &= stamp == syscalls.stamp_of(fd)
-                syscalls.close(fd)
-        worst = DONE
+            slot = slots[n, r]
+            slot.state, slot.hits, slot.channel_axis = UNREAD, 0, requests[r].channel_axis
+        good, index = False, indices[n]
+        fd = syscalls.open_path(address_of(names) + starts[index]) if work else -1
+        if fd >= 0:
+            # A file is unchanged if it is as it was before the read, however long before. So a
+            # small one's mark is kept, which spares its next read a system call.
+            mark, size = marks[index], marks[index] & _SMALL_BYTES
+            if not mark:
+                size, mark = _size_and_mark(fd)
+            handle, small = fd, work + _SMALL_AT
+            if 0 < size <= _SMALL_BYTES and syscalls.read_at(fd, small + 8, size, 0):
+                handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
+            good = _read_file(handle, size, requests, slots[n], work)
+            good &= (size, mark) == _size_and_mark(fd)
+            marks[index] = mark if good and handle != fd else 0
+            syscalls.close(fd)
         for r in range(len(requests)):
-            requests[r].state = requests[r].state if good else UNREAD
-            worst = max(worst, requests[r].state)
-        unfinished += worst != DONE
+            slots[n, r].state = slots[n, r].state if good else UNREAD
+            unfinished += slots[n, r].state != DONE
     free(work)
     return unfinished
 
 
 @kernel
-def _read_file(handle: int, size: int, requests: Requests, work: int) -> bool:
-    hdu, image = array_at(work, 1, HDU)[0], array_at(work + _LAYOUT_AT, 1, LAYOUT)[0]
-    buffer = array_at(work + _RECORD_BYTES, _HEADER_BYTES, np.uint8)
+def _size_and_mark(fd: int) -> tuple[int, int]:
+    size, mtime, _ = syscalls.stamp_of(fd)
+    return size, mtime * (_SMALL_BYTES + 1) + size
+
+
+@kernel
+def _read_file(handle: int, size: int, requests: Records, slots: Records, work: int) -> bool:
+    hdu, buffer = array_at(work, 1, HDU)[0], array_at(work + _HEADER_AT, _HEADER_BYTES, np.uint8)
+    image = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0]
     index = offset = inflated = buffer[0] = 0
     good = waiting = True
     while good and waiting:
@@ -107,64 +129,70 @@ def _read_file(handle: int, size: int, requests: Requests, work: int) -> bool:
             break
         waiting = False
         for r in range(len(requests)):
-            request = requests[r]
+            request, slot = requests[r], slots[r]
             chosen = scan.answers(hdu, request.index, request.name, request.version)
-            chosen &= request.name != 0 or request.hits == 0
-            request.hits += chosen
-            good &= request.hits < 2
-            waiting |= request.name != 0 or request.hits == 0
+            chosen &= request.name != 0 or slot.hits == 0
+            slot.hits += chosen
+            good &= slot.hits < 2
+            waiting |= request.name != 0 or slot.hits == 0
             if request.what != IMAGE:
                 if chosen or (index == 0 and request.in_primary):
-                    _read_keyword(cards, hdu, request)
+                    _read_keyword(cards, hdu, request, slot)
             elif chosen and good:
                 good = hdu.kind == scan.IMAGE or hdu.kind == scan.TILED
                 if not good or hdu.start + hdu.length > size or describe_image(cards, hdu, image):
                     good = False
                 elif hdu.kind == scan.IMAGE:
-                    good = not _fits(image, request) or _read_plain(handle, image, request.address)
+                    good = not _fits(image, slot) or _read_plain(handle, image, slot.address)
                 else:
-                    at = address_of(requests) + r * _REQUEST_BYTES
-                    good = tile_reader((handle, work, length, at)) != 0
+                    at = address_of(slots) + r * _SLOT_BYTES
+                    good = _read_tiled((handle, work, length, at)) != 0
         offset, index = scan.next_offset(hdu), index + 1
     free(inflated)
     return good
 
 
 @kernel
-def _read_keyword(cards: Bytes, hdu: Record, request: Record) -> None:
+def _read_keyword(cards: Bytes, hdu: Record, request: Record, slot: Record) -> None:
     if request.word == values.word(WCS_KEYWORD):
-        array_at(request.address, 1, np.int64)[0], request.state = wcs_checksum(cards), DONE
+        array_at(slot.address, 1, np.int64)[0], slot.state = wcs_checksum(cards), DONE
         return
     word = request.tiled_word if hdu.kind == scan.TILED else request.word
     place = values.look_up(cards, word, request.long_name)
     kind, whole, real = values.number(cards, place)
     if kind == values.INTEGER and request.what == INTEGER:
-        array_at(request.address, 1, np.int64)[0], request.state = whole, DONE
+        array_at(slot.address, 1, np.int64)[0], slot.state = whole, DONE
     elif (
         request.what == FLOAT
         and (kind == values.REAL or kind == values.INTEGER)
         and abs(real) < 2.0**53
     ):
-        array_at(request.address, 1, np.float64)[0], request.state = real, DONE
+        array_at(slot.address, 1, np.float64)[0], slot.state = real, DONE
     elif place >= 0:
         start = place - place % values.CARD
         continued = start + values.CARD < len(cards) and (
             values.word_at(cards, start + values.CARD) == values.word("CONTINUE")
         )
-        copy_bytes(address_of(request.card), address_of(cards) + start, values.CARD)
-        request.state, request.ndim = UNREAD if continued else CARD, place - start
+        copy_bytes(address_of(slot.card), address_of(cards) + start, values.CARD)
+        slot.state, slot.place = UNREAD if continued else CARD, place - start
 
 
 @kernel
-def _fits(image: Record, request: Record) -> bool:
-    """Whether an image has the form asked for. Sets the request's form and state."""
-    if image.ndim > MOST_AXES or image.count * (image.dtype & 15) > MOST_IMAGE_BYTES:
+def _fits(image: Record, slot: Record) -> bool:
+    """Whether a slot can take an image. Sets its state, and makes its form that of the image."""
+    form, nbytes = slot.form, image.count * (image.dtype & 15)
+    if image.ndim > MOST_AXES or nbytes > MOST_IMAGE_BYTES:
         return False
-    fits = request.dtype == image.dtype and request.ndim == image.ndim
-    for axis in range(image.ndim):
-        fits &= request.shape[axis] == image.shape[axis]
-        request.shape[axis] = image.shape[axis]
-    request.dtype, request.ndim, request.state = image.dtype, image.ndim, DONE if fits else MISFIT
+    added = slot.channel_axis if image.ndim == 2 else 0
+    fits = form[0] == image.dtype and form[1] == image.ndim + added
+    for axis in range(image.ndim + added):
+        length = image.shape[axis - added] if axis >= added else 1
+        fits &= form[2 + axis] == length
+        form[2 + axis] = length
+    if form[0] == 0:
+        fits = nbytes <= slot.room
+        slot.stride = (nbytes + 63) & -64 if fits else 0
+    form[0], form[1], slot.state = image.dtype, image.ndim + added, DONE if fits else MISFIT
     return fits
 
 
@@ -182,10 +210,10 @@ def _read_plain(handle: int, image: Record, address: int) -> bool:
 
 
 @on_demand
-def tile_reader(handle: int, work: int, length: int, request_at: int) -> int:
-    """Serve a request from a compressed image, if its tiles are runs of pixels. 0 on failure."""
-    image, request = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0], array_at(request_at, 1, REQUEST)[0]
-    if describe_tiles(array_at(work + _RECORD_BYTES, length, np.uint8), image):
+def _read_tiled(handle: int, work: int, length: int, slot_at: int) -> int:
+    """Fill a slot from a compressed image, if its tiles are runs of pixels. 0 on failure."""
+    image, slot = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0], array_at(slot_at, 1, SLOT)[0]
+    if describe_tiles(array_at(work + _HEADER_AT, length, np.uint8), image):
         return 0
     inner = 1
     for axis in range(image.ndim - 1, -1, -1):
@@ -196,12 +224,12 @@ def tile_reader(handle: int, work: int, length: int, request_at: int) -> int:
                 return 0
         inner *= side
     stride = image.tile_count * (image.dtype & 15)
-    for first in range(0, image.tiles if _fits(image, request) else 0, _TILES_AT_ONCE):
+    for first in range(0, image.tiles if _fits(image, slot) else 0, _TILES_AT_ONCE):
         tiles = array_at(work + _TILES_AT, min(_TILES_AT_ONCE, image.tiles - first), TILE)
         for k in range(len(tiles)):
             tiles[k].number, tiles[k].needed = first + k, image.tile_count
         if locate_tiles(handle, image, tiles) >= 0:
             return 0
-        if decode_tiles(handle, image, tiles, request.address + first * stride, stride) >= 0:
+        if decode_tiles(handle, image, tiles, slot.address + first * stride, stride) >= 0:
             return 0
     return 1

@@ -1,18 +1,19 @@
 """Reading a batch in which each sample is one file's images and keywords."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..core import threads
+from ..core import buffers, threads
 from ..core.batch import Batch
 from ..core.boxes import Boxes
 from ..core.errors import DataError
 from ..core.files import FileList
 from ..core.jit import prepare_wanted
-from ..core.source import address
+from ..core.source import Stamp, VirtualSource, address
 from ..core.syscalls import Ints
 from . import bulk
 from .cards import value_at
@@ -24,12 +25,26 @@ from .selectors import Selector, encoded, keyword_codes, when_tiled
 
 _OPEN_COST = 1 << 16  # as many bytes could be copied in the time that it takes to open a file
 _SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
+_MOST_SPARE_BYTES = 32 << 20  # to set aside for images whose sizes are not known
+_MOST_KEPT_OUTPUTS = 16_384  # of remote files; an image takes 2 kB
 
 Form = tuple[tuple[int, ...], np.dtype[Any]]
 
 
+class _Bet(NamedTuple):
+    """What an output is likely to be in the next batch, going by the last."""
+
+    form: Form | None = None  # which all its samples had
+    nbytes: int = 0  # of a sample, on average
+    codes: tuple[int, ...] = ()  # the form as a slot has it, if it is likely to come again
+
+
+_ANY_FORM = (0,) * (2 + bulk.MOST_AXES)
+_NO_ROOMS = np.empty((0, 2 + len(_ANY_FORM)), np.int64)
+
+
 class FileReader:
-    """Reads whole images, betting that a batch has the shapes and dtypes of the one before it."""
+    """Reads whole images: by `bulk` into room set aside on a bet, and what that leaves singly."""
 
     def __init__(
         self,
@@ -40,131 +55,170 @@ class FileReader:
     ) -> None:
         self._files, self._images, self._keywords = files, images, keywords
         self._channel_axis, self._names = channel_axis, [*images, *keywords]
-        plan = np.zeros(len(self._names), bulk.REQUEST)
+        self._requests = requests = np.zeros(len(self._names), bulk.REQUEST)
         selectors = [*images.values(), *(keyword.selector for keyword in keywords.values())]
-        plan[["index", "name", "version"]] = list(map(encoded, selectors))
-        for request, keyword in zip(plan[len(images) :], keywords.values()):
+        requests[["index", "name", "version"]] = list(map(encoded, selectors))
+        requests["channel_axis"] = channel_axis
+        for request, keyword in zip(requests[len(images) :], keywords.values()):
             request["word"], request["long_name"] = keyword_codes(keyword.keyword)
             request["tiled_word"] = keyword_codes(when_tiled(keyword.keyword))[0]
             request["what"] = bulk.INTEGER if keyword.integer else bulk.FLOAT
-            request["in_primary"], request["stride"] = keyword.in_primary, 8
-        self._blank_plan = plan
-        self._bet: tuple[bulk.Requests, list[Form], int] = plan, [], 0
+            request["in_primary"] = keyword.in_primary
+        self._marks = np.zeros(len(files), np.int64)
+        self._bets, self._nbytes, self._last_size = [_Bet()] * len(images), 0, 0
+        self._kept: dict[int, tuple[Stamp, list[Image], list[Any]]] = {}
 
     def read(self, indices: Ints, batch: Batch) -> None:
         """Put the outputs of file ``indices[k]`` at position ``k``."""
-        plan, forms, nbytes = self._bet
-        if self._worth_dividing(batch.size, nbytes, batch):
-            return batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
-        plan = plan.copy()
-        addresses, numbers = plan["address"], []
-        for r, (name, (shape, dtype)) in enumerate(zip(self._names, forms)):
-            if (block := batch.block(name, shape, dtype)) is None:
-                plan["dtype"][r] = 0
+        if self._files.remote or _worth_dividing(self._nbytes, batch):
+            batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
+        elif self._read_in_bulk(indices, batch):
+            return
+        self._bets = bets = [
+            self._next_bet(batch.column(name), bet) for name, bet in zip(self._images, self._bets)
+        ]
+        self._nbytes, self._last_size = sum(bet.nbytes for bet in bets), batch.size
+
+    def _next_bet(self, column: Any, last: _Bet) -> _Bet:
+        arrays = [column[0]] if isinstance(column, np.ndarray) else column
+        if not (arrays := [array for array in arrays if array is not None]):
+            return last
+        shape, dtype = form = arrays[0].shape, arrays[0].dtype
+        if any(array.shape != shape or array.dtype != dtype for array in arrays):
+            return _Bet(None, sum(array.nbytes for array in arrays) // len(arrays))
+        if (len(column) == 1 and last.nbytes and form != last.form) or len(shape) > bulk.MOST_AXES:
+            return _Bet(form, arrays[0].nbytes)
+        codes = ord(dtype.kind) << 4 | dtype.itemsize, len(shape), *shape, *_ANY_FORM
+        return _Bet(form, arrays[0].nbytes, codes[: len(_ANY_FORM)])
+
+    def _read_in_bulk(self, indices: Ints, batch: Batch) -> bool:
+        """Returns whether every image had the form that was bet on."""
+        size, bets, columns, rooms = batch.size, self._bets, [], []
+        if size > self._last_size and size * self._nbytes > _MOST_SPARE_BYTES:
+            bets = [_Bet()] * len(bets)  # that may have been one huge sample among small ones
+        for form, nbytes, codes in bets:
+            if form and codes:
+                columns.append(buffers.empty((size, *form[0]), form[1]))
             else:
-                addresses[r] = address(block)
-        for r, keyword in enumerate(self._keywords.values(), len(self._images)):
-            numbers.append(np.empty(batch.size, np.int64 if keyword.integer else np.float64))
-            addresses[r] = address(numbers[-1])
-        slots = np.empty((batch.size, len(plan)), bulk.REQUEST)
-        if not self._serve(indices, plan, slots, nbytes, batch.threads):
-            for name, column in zip(self._keywords, numbers):
-                batch.adopt(name, column)
-        elif prepare_wanted():
-            self.read(indices, batch)
-        else:
-            self._finish(indices, slots, numbers, batch)
+                nbytes = (2 * nbytes + 63) & -64 if 2 * size * nbytes <= _MOST_SPARE_BYTES else 0
+                columns.append(buffers.empty((size * nbytes,), np.uint8))
+            rooms.append((address(columns[-1]), nbytes, *(codes or _ANY_FORM)))
+        for keyword in self._keywords.values():
+            columns.append(np.empty(size, np.int64 if keyword.integer else np.float64))
+            rooms.append((address(columns[-1]), 8, *_ANY_FORM))
+        slots = np.empty((size, len(rooms)), bulk.SLOT)
+        if self._serve(indices, np.array(rooms), slots, self._nbytes, batch):
+            if prepare_wanted():
+                return self._read_in_bulk(indices, batch)
+            return self._finish(indices, slots, bets, columns, batch)
+        won = True
+        for r, name in enumerate(self._names):
+            if r < len(bets) and not bets[r].codes:
+                columns[r], won = _views(columns[r], slots[:, r]), False
+            batch.adopt(name, columns[r])
+        return won
 
     def _serve(
-        self, indices: Ints, plan: bulk.Requests, slots: bulk.Requests, nbytes: int, count: int
+        self, indices: Ints, rooms: Ints, slots: bulk.Records, nbytes: int, batch: Batch
     ) -> int:
-        names, starts = self._files.names, self._files.starts
-        if count == 1 or len(indices) == 1:
-            return bulk.read_files(names, starts, indices, plan, slots, 0)
+        given = self._files.names, self._files.starts, self._marks, self._requests
+        if batch.threads == 1 or len(indices) == 1:
+            return bulk.read_files(*given, indices, rooms, slots, 0)
         unfinished = []
 
         def read(part: slice) -> None:
             unfinished.append(
-                bulk.read_files(names, starts, indices[part], plan, slots[part], part.start)
+                bulk.read_files(*given, indices[part], rooms, slots[part], part.start)
             )
 
         cost = len(indices) * (nbytes + _OPEN_COST)
-        threads.run(read, threads.split(len(indices), cost, count), count)
+        threads.run(read, threads.split(len(indices), cost, batch.threads), batch.threads)
         return sum(unfinished)
 
-    @staticmethod
-    def _worth_dividing(count: int, nbytes: int, batch: Batch) -> bool:
-        """Whether threads should share each image, as only the general path lets them."""
-        return count < batch.threads and nbytes >= _SHARED_BYTES
-
     def _finish(
-        self, indices: Ints, slots: bulk.Requests, numbers: list[Any], batch: Batch
-    ) -> None:
-        """Deal with the slots that are not done. What is left after that takes the general path."""
+        self, indices: Ints, slots: bulk.Records, bets: list[_Bet], columns: list[Any], batch: Batch
+    ) -> bool:
+        """Deal with the slots that are not done. Returns as `_read_in_bulk` does."""
         states = slots["state"]
-        readable = (states < bulk.UNREAD).all(1)
-        if len(again := np.flatnonzero(readable & (states == bulk.MISFIT).any(1))):
-            slots[again] = self._retry(indices, slots[again], again, readable.sum(), batch)
-        done = ((states == bulk.DONE) | (states == bulk.CARD)).all(1)
-        if not done.any():
-            for name in self._names:
-                batch.discard(name)
-        for r, (name, keyword) in enumerate(self._keywords.items(), len(self._images)):
+        placed = states.max(1) <= bulk.CARD
+        for name, bet, column in zip(self._images, bets, columns):
+            if bet.codes and placed.any():
+                batch.adopt(name, column)
+        if len(again := np.flatnonzero(states.max(1) == bulk.MISFIT)):
+            slots[again] = self._retry(indices[again], slots[again], again, batch)
+        done = states.max(1) <= bulk.CARD
+        for r, (name, keyword) in enumerate(self._keywords.items(), len(bets)):
             if len(plain := np.flatnonzero(done & (states[:, r] == bulk.DONE))):
-                batch.assign(name, plain, numbers[r - len(self._images)][plain])
-            cards, places = slots["card"][:, r], slots["ndim"][:, r].tolist()
+                batch.assign(name, plain, columns[r][plain])
+            cards, places = slots["card"][:, r], slots["place"][:, r].tolist()
             for k in np.flatnonzero(done & (states[:, r] == bulk.CARD)).tolist():
                 try:
                     batch.put(name, k, as_output(value_at(cards[k], places[k]), keyword, ""))
                 except DataError:
                     done[k] = False
+        complete = bool((placed & done).all())
+        for r, (name, bet) in enumerate(zip(self._images, bets)):
+            if not bet.codes:
+                views = _views(columns[r], slots[placed, r])
+                if complete:
+                    batch.adopt(name, views)
+                else:
+                    batch.assign(name, np.flatnonzero(placed), views)
         rest = np.flatnonzero(~done).tolist()
         batch.each(lambda k: self._read_one(int(indices[k]), k, batch), rest)
+        return complete and all(bet.codes for bet in bets)
 
     def _retry(
-        self, indices: Ints, slots: bulk.Requests, positions: Ints, readable: int, batch: Batch
-    ) -> bulk.Requests:
-        """Read the samples that lost the bet again, now that their shapes are known."""
-        all_lost, nbytes, forms = len(positions) == readable, 0, []
+        self, indices: Ints, slots: bulk.Records, positions: Ints, batch: Batch
+    ) -> bulk.Records:
+        """Read the samples that did not fit again, now that their forms are known."""
+        nbytes = 0
         for name, column in zip(self._images, slots.T):
-            if all_lost:
-                batch.discard(name)
-            found = zip(*(column[field].tolist() for field in ("shape", "ndim", "dtype")))
-            own = [(self._sample_shape(shape[:n]), numpy_dtype(code)) for shape, n, code in found]
-            rooms = [batch.slot(name, k, *form) for k, form in zip(positions.tolist(), own)]
+            forms = zip(positions.tolist(), _forms(column))
+            rooms = [batch.slot(name, position, *form) for position, form in forms]
             column["address"] = list(map(address, rooms))
             nbytes += sum(room.nbytes for room in rooms) // len(rooms)
-            forms += own[:1] if own[0] == own[-1] else []
-        if all_lost:
-            self._place_bet(slots[0], forms if len(forms) == len(self._images) else [], nbytes)
-        if not self._worth_dividing(len(positions), nbytes, batch):
-            self._serve(indices[positions], slots[0, :0], slots, nbytes, batch.threads)
+        if not _worth_dividing(nbytes, batch):
+            self._serve(indices, _NO_ROOMS, slots, nbytes, batch)
         return slots
 
-    def _sample_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (1, *shape) if self._channel_axis and len(shape) == 2 else tuple(shape)
-
-    def _place_bet(self, slots: bulk.Requests, forms: list[Form], nbytes: int) -> None:
-        plan = self._blank_plan.copy()
-        for request, slot, (shape, dtype) in zip(plan, slots, forms):
-            for field in "dtype", "ndim", "shape":
-                request[field] = slot[field]
-            request["stride"] = math.prod(shape) * dtype.itemsize
-        self._bet = plan, forms, nbytes
-
     def _read_one(self, index: int, position: int, batch: Batch) -> None:
-        total = 0
         with FitsFile(self._files, index) as file:
-            for name, selector in self._images.items():
-                image = Image(file.image(selector))
+            images, values = self._headers(index, file)
+            for name, image in zip(self._images, images):
                 if (nbytes := math.prod(image.shape) * image.dtype.itemsize) > MOST_IMAGE_BYTES:
                     raise DataError(
                         f"{image.where}: the image takes {nbytes:,} bytes, past the limit of "
                         f"{MOST_IMAGE_BYTES >> 30} GiB for a sample. Use FitsCutoutDataset."
                     )
-                slot = batch.slot(name, position, self._sample_shape(image.shape), image.dtype)
+                added = (1,) * (self._channel_axis and len(image.shape) == 2)
+                slot = batch.slot(name, position, added + image.shape, image.dtype)
                 image.read(file.source, Boxes.whole(image.shape, address(slot)), batch.threads)
-                total += nbytes
-            for name, keyword in self._keywords.items():
-                batch.put(name, position, keyword.read(file))
-        self._bet = *self._bet[:2], total
+            for name, value in zip(self._keywords, values):
+                batch.put(name, position, value)
+
+    def _headers(self, index: int, file: FitsFile) -> tuple[list[Image], list[Any]]:
+        """What a file's headers say. It is kept if they are remote, since each is a round trip."""
+        stamp, kept = file.source.stamp, self._kept.get(index)
+        if kept and kept[0] == stamp:
+            return kept[1:]
+        images = [Image(file.image(selector)) for selector in self._images.values()]
+        values = [keyword.read(file) for keyword in self._keywords.values()]
+        room = kept or len(self._kept) * len(self._names) < _MOST_KEPT_OUTPUTS
+        if room and isinstance(file.source, VirtualSource) and stamp[1]:  # 0 if it has no version
+            self._kept[index] = stamp, images, values
+        return images, values
+
+
+def _forms(slots: bulk.Records) -> list[Form]:
+    return [(tuple(form[2 : 2 + form[1]]), numpy_dtype(form[0])) for form in slots["form"].tolist()]
+
+
+def _views(room: NDArray[np.uint8], slots: bulk.Records) -> list[Any]:
+    start, places = address(room), zip(_forms(slots), slots["address"].tolist())
+    return [np.ndarray(shape, dtype, room, at - start) for (shape, dtype), at in places]
+
+
+def _worth_dividing(nbytes: int, batch: Batch) -> bool:
+    """Whether threads should share each image, as only `Image.read` lets them."""
+    return batch.size < batch.threads and nbytes >= _SHARED_BYTES
