@@ -268,3 +268,13 @@ def test_a_file_costs_few_bytes_beyond_its_path():
 def test_a_bad_option_is_refused_at_once(tmp_path, options):
     with pytest.raises(sl.UsageError):
         sl.FitsDataset(numbered(tmp_path, 1), **options)
+
+
+def test_mistaken_arguments_are_explained(tmp_path):
+    path = write(tmp_path / "a.fits", 3)
+    with pytest.raises(sl.UsageError, match="FitsDataset has no option 'hdu'.* hdus, .*on_error"):
+        sl.FitsDataset(path, hdu="SCI")
+    with pytest.raises(sl.UsageError, match="transform is a list"):
+        sl.FitsDataset(path, transform=[abs, abs])
+    with pytest.raises(TypeError, match="Subset"):
+        sl.FitsDataset(path)[0:1]

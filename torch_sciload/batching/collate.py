@@ -22,7 +22,7 @@ Origin = Callable[[int], str]
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 _WARM_BYTES = 1 << 20  # for less, fresh memory costs no more than borrowing ours
 _REMEDIES = {
-    "dtype": "Give the dataset a dtype= that holds both.",
+    "dtype": "Give the dataset a dtype that holds both, as in dtype={{{name!r}: torch.float64}}.",
     "ndim": "Keep such samples in separate datasets, or reshape them in a transform.",
     "shape": "To batch different shapes, pass collate_fn=Collate(ragged=[{name!r}]) or "
     "Collate(pad={{{name!r}: 0}}).",

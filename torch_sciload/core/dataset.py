@@ -1,5 +1,6 @@
 """The base of every dataset: all that is the same whatever the format."""
 
+import inspect
 import logging
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -66,7 +67,19 @@ class SampleDataset(BatchedDataset):
         cache: bool | Literal["preload"] = False,
         cache_bytes: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        **unknown: object,
     ) -> None:
+        if unknown:
+            known = [*inspect.signature(type(self)).parameters, *Options.__annotations__]
+            raise UsageError(
+                f"{type(self).__name__} has no option {next(iter(unknown))!r}. It takes "
+                f"{', '.join(name for name in known if name != 'options')}."
+            )
+        if transform is not None and not callable(transform):
+            raise UsageError(
+                f"transform is a {type(transform).__name__}. Give one function of a sample, such "
+                "as torch.nn.Sequential(first, second)."
+            )
         check_choice("cache", cache, [False, True, "preload"])
         check_choice("on_error", on_error, ["raise", "skip"])
         for name, count, least in ("threads", threads, 1), ("cache_bytes", cache_bytes, 0):
@@ -106,6 +119,8 @@ class SampleDataset(BatchedDataset):
         return self._length
 
     def __getitem__(self, index: int) -> Any:
+        if type(index) is slice:
+            raise TypeError(f"A dataset takes one index, not {index}. Use torch's Subset.")
         index = operator.index(index)
         known = 0 <= index < self._length
         indices = np.array([index]) if known else checked_indices([index], self._length)
