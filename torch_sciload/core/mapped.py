@@ -49,6 +49,7 @@ class Maps:
         self.lost = False
         self.passing: set[int] = set()  # the files that are mapped but not kept
         self.resting = 0  # batches for which only the mappings that are kept should be used
+        self.cold = False  # whether the last batch had to wait for storage
         self.mappings: dict[int, tuple[Mapping, int]] = {}
         self._kept_bytes = 0
 

@@ -6,7 +6,9 @@ inflated bytes if it has those, and checks that it is still the version that the
 """
 
 import contextlib
+import itertools
 import mmap
+import os
 import resource
 
 import numpy as np
@@ -18,7 +20,7 @@ from .files import FileList
 from .held import HeldFiles
 from .jit import address_of, copy_bytes, kernel, prefetch, stack_space
 from .mapped import ADDRESS, INODE, KEPT, MTIME, READ, SIZE, copy_swapped, prefetch_run
-from .source import Source
+from .source import LocalSource, Source
 from .syscalls import Bytes, Ints, read_at, read_swapped, swap_in_place
 
 # A span starts with its file's number and stamp (SIZE, MTIME, INODE). From byte START it has PLANES
@@ -77,7 +79,8 @@ def read_spans(
         low, high = plan[0, OFFSET], (plan[:, OFFSET] + plan[:, BYTES]).max()
         source.prefetch(spans[:, START] + low, (spans[:, ROWS] - 1) * spans[:, STRIDE] + high - low)
     # A guard costs more than it saves on a few rows.
-    guarded = bool(maps.mappings) and (len(spans) >= mapped.FEWEST_RUNS or _many_rows(spans))
+    many = len(spans) >= mapped.FEWEST_RUNS
+    guarded = bool(maps.mappings) and (many or _many_rows(spans))
     least_kept = 2 if not guarded else 1 if maps.resting else 0
     outcomes = []
 
@@ -85,7 +88,9 @@ def read_spans(
         job = files.names, files.starts, table, held, spans, part, plan, targets, handle, columns
         outcomes.append(maps.guard(_read, *job, least_kept) if guarded else _read(*job, least_kept))
 
-    faults = _page_faults() if maps.passing else 0
+    before = _usage() if source is None and (many or maps.passing) else None
+    if before and maps.cold:
+        _announce(files, spans, plan)
     if thread_count == 1 or nbytes < threads.PIECE_BYTES:
         read(order)
     else:
@@ -98,8 +103,11 @@ def read_spans(
         return False
     if _WOULD_MAP in outcomes:
         _map(files, spans)
-    elif faults and (passed := sum(outcomes)) and (_page_faults() - faults) * 4 > passed:
-        maps.resting = 256  # the system maps these files in pages too small to beat reading
+    elif before:
+        faults, blocks = (now - then for now, then in zip(_usage(), before))
+        maps.cold = blocks > 0 and hasattr(os, "posix_fadvise")
+        if faults * 4 > sum(outcomes) > 0:
+            maps.resting = 256  # the system maps these files in pages too small to beat reading
     maps.resting -= maps.resting > 0
     return True
 
@@ -108,18 +116,38 @@ def _many_rows(spans: Ints) -> bool:
     return bool(len(spans)) and spans.item(PLANES) * spans.item(ROWS) >= mapped.FEWEST_RUNS
 
 
-def _page_faults() -> int:
+def _usage() -> tuple[int, int]:
+    """This process's page faults so far, and the blocks that it has read from storage."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_minflt + usage.ru_majflt
+    return usage.ru_minflt + usage.ru_majflt, usage.ru_inblock
+
+
+def _announce(files: FileList, spans: Ints, plan: Ints) -> None:
+    """Ask the system for all the rows at once, rather than wait for storage row by row."""
+    low, high = int(plan[:, OFFSET].min()), int((plan[:, OFFSET] + plan[:, BYTES]).max())
+    spans = spans[files.maps.table[spans[:, FILE], KEPT] == 0]
+    for file, own in itertools.groupby(sorted(spans.tolist()), lambda span: span[FILE]):
+        with contextlib.suppress(DataError, OSError), LocalSource(files.location(file)) as source:
+            for start, planes, pitch, rows, stride, length in (it[START:COLUMN] for it in own):
+                size = min(length, high) - low
+                if stride - size < mmap.PAGESIZE:
+                    rows, size = min(rows, 1), (rows - 1) * stride + size
+                for plane, row in itertools.product(range(planes), range(rows * (size > 0))):
+                    at = start + plane * pitch + row * stride + low
+                    os.posix_fadvise(source.handle, at, size, os.POSIX_FADV_WILLNEED)
 
 
 def _map(files: FileList, spans: Ints) -> None:
-    maps = files.maps
     for file, span in {int(span[FILE]): span for span in spans}.items():
-        if _would_map(maps.table[file], span):
+        if _would_map(files.maps.table[file], span):
             with contextlib.suppress(DataError), files.open(file) as source:
-                if source.handle >= 0:
-                    maps.consider(file, source, _has_short_runs(span))
+                consider_mapping(source, span)
+
+
+def consider_mapping(source: Source, span: Ints) -> None:
+    """Map an open file, if it is local and reading spans like this one warrants that."""
+    if source.listed is not None and source.handle >= 0:
+        source.listed[0].maps.consider(source.listed[1], source, _has_short_runs(span))
 
 
 @kernel
