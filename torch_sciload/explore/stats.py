@@ -1,6 +1,5 @@
 """Per-channel statistics of a whole dataset, in one pass and bounded memory."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +13,10 @@ from torch import Tensor
 from ..batching.collate import Collate
 from ..core import threads
 from ..core.errors import BatchError, DataError, UsageError
-from ..core.jit import kernel
 from ..transforms.layout import sample_layout
+from ..transforms.statistics import moments
 from .scanning import Piece, as_array, is_a, origin, outputs_of, scan
 
-_RUN = 2048  # values that are summed together: as float64 they stay in the fastest cache
 _NO_VALUES = 0, 0, 0, np.inf, -np.inf
 _JAG_LAYOUTS = {"images": "VCHW", "scalars": "C", "inputs": "C"}
 
@@ -42,50 +40,6 @@ class Stats:
     count: Tensor
 
 
-@functools.partial(kernel, fastmath=True)  # which lets the loop use vectors; all is finite here
-def _sums(run: Any, pivot: float) -> tuple[float, float]:
-    total = squares = 0.0
-    for i in range(len(run)):
-        total += run[i] - pivot
-        squares += (run[i] - pivot) * (run[i] - pivot)
-    return total, squares
-
-
-@kernel
-def _ordered(bits: int) -> int:
-    """A float's bits as an integer that sorts as the float does, and back again."""
-    return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)
-
-
-@kernel
-def _extremes(bits: Any, out: Any) -> None:
-    """The least and greatest of some floats, found as integers, for which vectors are used."""
-    low = high = _ordered(bits[0])
-    for i in range(len(bits)):
-        low, high = min(low, _ordered(bits[i])), max(high, _ordered(bits[i]))
-    out[0], out[1] = _ordered(low), _ordered(high)
-
-
-@kernel
-def _summarize(values: Any, out: Any, scratch: Any, first: int, last: int) -> None:
-    """The moments of some runs of ``values``, each taken about its own first finite value."""
-    for number in range(first, last):
-        row, part = divmod(number, len(out) // len(values))
-        run, pivot, count = values[row, part * _RUN : (part + 1) * _RUN], 0.0, 0
-        for value in run:
-            if abs(value) < np.inf:
-                pivot = np.float64(value)
-                break
-        for i in range(len(run)):
-            finite = abs(run[i]) < np.inf
-            scratch[i], count = run[i] if finite else pivot, count + finite
-        if count:
-            total, squares = _sums(scratch[: len(run)], pivot)
-            _extremes(scratch[: len(run)].view(np.int64), out[number, 3:].view(np.int64))
-            out[number, 0], out[number, 1] = count, pivot + total / count
-            out[number, 2] = squares - total * total / count
-
-
 class _Moments:
     """For each channel: count, mean, sum of squared deviations, minimum and maximum."""
 
@@ -95,17 +49,21 @@ class _Moments:
     def add(self, values: NDArray[Any], workers: int) -> None:
         """Take in ``(outer, C, inner)`` values."""
         values = values.T if values.shape[2] < min(16, len(values)) else values
-        outer, channels, inner = values.shape
         exact = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
-        rows = np.require(values, exact, ["C", "A", "W"]).reshape(-1, inner)
-        runs = np.tile(_NO_VALUES, (len(rows) * -(-inner // _RUN), 1))
-        threads.run(
-            lambda part: _summarize(rows, runs, np.empty(_RUN), part.start, part.stop),
-            threads.split(len(runs), rows.nbytes, workers),
-            workers,
-        )
-        runs = runs.reshape(outer, channels, -1, 5).swapaxes(0, 1).reshape(channels, -1, 5)
-        counts, means, squares, lows, highs = np.concatenate([self.table[:, None], runs], 1).T
+        rows, found = np.require(values, exact, ["C", "A", "W"]), np.empty((5, *values.shape[:2]))
+        lines, limits = rows.reshape(-1, rows.shape[2]), found[3:].reshape(2, -1)
+
+        def measure(part: slice) -> None:
+            moments(part.start, part.stop, rows, found)
+            for out, pick, start in zip(limits, (np.fmin, np.fmax), (np.inf, -np.inf)):
+                out[part] = pick.reduce(lines[part], 1, initial=start)  # which passes over NaN
+                if (out[part] == -start).any():
+                    finite = np.isfinite(lines[part])
+                    out[part] = pick.reduce(lines[part], 1, initial=start, where=finite)
+
+        threads.run(measure, threads.split(len(lines), rows.nbytes, workers), workers)
+        found[2] = found[0] * found[2] ** 2
+        counts, means, squares, lows, highs = np.concatenate([self.table.T[:, None], found], 1)
         count = counts.sum(0)
         mean = (counts / np.maximum(count, 1) * means).sum(0)
         squares = (squares + counts * (means - mean) ** 2).sum(0)
@@ -210,6 +168,6 @@ def _by_channel(values: NDArray[Any], name: Any, layout: str | None) -> NDArray[
         )
     letters = sample_layout(layout, len(shape) - 1) if layout else "CHW" * (len(shape) == 4)
     if not letters or "C" not in letters:
-        return values.reshape(1, 1, -1)
+        return values.reshape(len(values), 1, math.prod(shape[1:]))
     axis = letters.index("C") + 1
     return values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
