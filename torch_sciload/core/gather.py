@@ -15,7 +15,7 @@ from .batch import Batch
 from .files import FileList
 from .jit import array_at, kernel
 from .source import Source, address
-from .spans import FIRST, SPAN_WORDS, START, consider_mapping, owner_of, read_spans
+from .spans import FIRST, SPAN_WORDS, START, map_files, owner_of, read_spans
 from .syscalls import Ints
 
 Shape = tuple[int, ...]
@@ -100,8 +100,7 @@ class Gather:
         if form == self._forms[0][0]:
             notes.append(noted := np.array(rows))
             addresses[unit] = address(noted)
-            for part, span in zip(parts, noted):
-                consider_mapping(part.source, span)
+            map_files(self._files, noted)
 
     def read(self, batch: Batch, units: Ints, starts: Ints) -> Ints:
         """Read the sample at each position, given its unit and its ``(size, axes)`` coordinates.

@@ -38,8 +38,7 @@ _SCRATCH_BYTES = 1 << 16
 _CALL_BYTES = 2048  # as many could be copied in the time of one more system call
 _PIECE_BYTES = 256  # copied between requests for the same piece of the next row
 _HUGE_PAGE, _WINDOW_BYTES = 2 << 20, 32 << 20
-_NO_MAPS, _ALONE = np.empty((0, KEPT + 1), np.int64), np.zeros(1, np.int64)
-_NONE_HELD = np.empty(0, np.int64)
+_NO_MAPS, _NONE_HELD = np.empty((0, KEPT + 1), np.int64), np.empty(0, np.int64)
 _madvise = syscalls.external(
     "madvise", syscalls.libc.madvise, types.int32(types.int64, types.int64, types.int32)
 )
@@ -66,9 +65,13 @@ def read_spans(
     Returns:
         False if a file could not be read by its name, or has changed.
     """
-    maps, handle, table = files.maps, _BY_NAME if source is None else source.handle, _NO_MAPS
-    order = _ALONE if len(spans) == 1 else (spans[:, FILE] << 36 | spans[:, START] >> 12).argsort()
-    held = _NONE_HELD
+    maps, handle = files.maps, _BY_NAME if source is None else source.handle
+    settled = len(maps.mappings) == len(maps.table) and not maps.passing
+    if len(spans) == 1 or (settled and len(maps.table) == 1):
+        order = np.arange(len(spans))
+    else:
+        order = (spans[:, FILE] << 36 | spans[:, START] >> 12).argsort()
+    table, held = _NO_MAPS, _NONE_HELD
     if source is None:
         table = maps.table
         if isinstance(files, HeldFiles) and files.rooms:
@@ -88,7 +91,7 @@ def read_spans(
         job = files.names, files.starts, table, held, spans, part, plan, targets, handle, columns
         outcomes.append(maps.guard(_read, *job, least_kept) if guarded else _read(*job, least_kept))
 
-    before = _usage() if source is None and (many or maps.passing) else None
+    before = _usage() if source is None and not settled and (many or maps.passing) else None
     if before and maps.cold:
         _announce(files, spans, plan)
     if thread_count == 1 or nbytes < threads.PIECE_BYTES:
@@ -102,7 +105,7 @@ def read_spans(
         maps.lost = True
         return False
     if _WOULD_MAP in outcomes:
-        _map(files, spans)
+        map_files(files, spans)
     elif before:
         faults, blocks = (now - then for now, then in zip(_usage(), before))
         maps.cold = blocks > 0 and hasattr(os, "posix_fadvise")
@@ -137,17 +140,14 @@ def _announce(files: FileList, spans: Ints, plan: Ints) -> None:
                     os.posix_fadvise(source.handle, at, size, os.POSIX_FADV_WILLNEED)
 
 
-def _map(files: FileList, spans: Ints) -> None:
+def map_files(files: FileList, spans: Ints) -> None:
+    """Map those of the spans' files that it would pay to."""
+    maps = files.maps
     for file, span in {int(span[FILE]): span for span in spans}.items():
-        if _would_map(files.maps.table[file], span):
+        if _would_map(maps.table[file], span):
             with contextlib.suppress(DataError), files.open(file) as source:
-                consider_mapping(source, span)
-
-
-def consider_mapping(source: Source, span: Ints) -> None:
-    """Map an open file, if it is local and reading spans like this one warrants that."""
-    if source.listed is not None and source.handle >= 0:
-        source.listed[0].maps.consider(source.listed[1], source, _has_short_runs(span))
+                if source.handle >= 0:
+                    maps.consider(file, source, _has_short_runs(span))
 
 
 @kernel

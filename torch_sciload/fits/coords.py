@@ -20,8 +20,10 @@ _FORMS = (
 )
 _RA = re.compile(r"(.*[_ .]|target|obj|plug)?(ra|alpha(win)?|right.?ascension)(?![^_ (\[]).*", re.I)
 _DEC = re.compile(
-    r"(.*[_ .]|target|obj|plug)?(de[cl]*|delta(win)?|declination)(?![^_ (\[]).*", re.I
+    r"(.*[_ .]|target|obj|plug)?(de[cl]*|delta(win)?|declination)(?![^_ .(\[]).*", re.I
 )
+_PLAIN_RA = "ra", "alpha", "rightascension"
+_PLAIN_DEC = "de", "dec", "decl", "delta", "declination"
 _EPOCH = re.compile(r"_?(j?2000|deg(rees)?|icrs|mean|stack)", re.I)
 _OLD_EQUINOX = re.compile(r"(?<!\d)19[05]0(?!\d)|fk4", re.I)
 _UNIT_IN_NAME = re.compile(r"(?<![a-z])(hrs?|hours?|rad|radians?)(?![a-z])", re.I)
@@ -78,13 +80,18 @@ def positions_of(catalog: Catalog, coords: CoordsLike | None) -> Pixels | SkyCoo
 
 
 def _names(axis: re.Pattern[str], name: Any) -> bool:
-    return axis.fullmatch(_EPOCH.sub("", str(name).strip())) is not None
+    return axis.fullmatch(_bare(name)) is not None
+
+
+def _bare(name: Any) -> str:
+    """A column's name less its epoch, and the stops of "R.A." and "Decl."."""
+    return re.sub(r"(?i)r\. ?a\b\.?", "ra", _EPOCH.sub("", str(name))).strip(". ")
 
 
 def _guess(catalog: Catalog) -> CoordsLike:
-    plain = [re.sub(r"[_ ()\[\]]", "", _EPOCH.sub("", name)).lower() for name in catalog.names]
-    ra = [name for name, bare in zip(catalog.names, plain) if bare in ("ra", "alpha")]
-    dec = [name for name, bare in zip(catalog.names, plain) if bare in ("dec", "de", "delta")]
+    plain = [re.sub(r"[_ .()\[\]]", "", _bare(name)).lower() for name in catalog.names]
+    ra = [name for name, bare in zip(catalog.names, plain) if bare in _PLAIN_RA]
+    dec = [name for name, bare in zip(catalog.names, plain) if bare in _PLAIN_DEC]
     if len(ra) == len(dec) == 1:
         return {"ra": ra[0], "dec": dec[0]}
     whole = [name for name in catalog.names if hasattr(catalog.raw(name), "transform_to")]
