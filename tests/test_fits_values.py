@@ -4,6 +4,8 @@ import bz2
 import gzip
 import io
 import lzma
+import os
+import time
 import warnings
 import zipfile
 
@@ -244,6 +246,7 @@ def test_samples_are_right_whatever_was_read_before(tmp_path, header, threads):
         cards = fits.Header({"NUMBER": k, "NAME": f"n{k}"})
         hdus = fits.HDUList([fits.PrimaryHDU(flux, cards), fits.ImageHDU(flags)])
         hdus.writeto(tmp_path / f"{k:02}.fits{'.bz2' * (k == 59)}")
+        os.utime(next(tmp_path.glob(f"{k:02}.*")), (10**9, 10**9))
         expected.append((flux[None] if flux.ndim == 2 else flux, flags.reshape(1, 2, 3)))
     dataset = sl.FitsDataset(tmp_path, [0, 1], header=header, channel_axis=True, threads=threads)
     samples = []
@@ -254,6 +257,41 @@ def test_samples_are_right_whatever_was_read_before(tmp_path, header, threads):
         assert_same_bits(sample["0"], expected[k][0])
         assert_same_bits(sample["1"], expected[k][1])
         assert [sample[name] for name in header] == [k, f"n{k}"][: len(header)]
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, "f4", "f8"])
+def test_later_epochs_give_what_the_first_gave_until_a_file_is_replaced(tmp_path, dtype):
+    rng, expected = np.random.default_rng(11), {}
+
+    def write(k, shape, extra):
+        cards = fits.Header([("HISTORY", "x")] * extra + [("KEY", rng.normal())])
+        hdus = [fits.PrimaryHDU(header=cards), fits.ImageHDU(any_values(rng, shape, dtype))]
+        fits.HDUList(hdus).writeto(new := tmp_path / "new")
+        if k == 1:
+            new.write_bytes(gzip.compress(new.read_bytes()))
+        os.utime(new, (10**9, 10**9))  # only what has long been left alone is remembered
+        path = new.replace(tmp_path / f"{k}.fits")
+        expected[k] = by_astropy(path, 1), fits.getval(path, "KEY")
+
+    shapes = [(4, 6), (4, 6), (4, 6), (24,), (2, 3, 4), (2, 3, 2, 2)]
+    for k, shape in enumerate(shapes):
+        write(k, shape, 40 * k)
+    dataset = sl.FitsDataset(tmp_path, header=["KEY"])
+    for turn in range(4):
+        for indices in [0, 2], [0, 1, 2, 3, 4, 5], [5], [4]:
+            for k, sample in zip(indices, dataset.__getitems__(indices), strict=True):
+                assert_same_bits(sample["image"], expected[k][0])
+                assert sample["KEY"] == expected[k][1]
+        write(turn, shapes[turn][::-1], 40 * turn)
+
+
+def test_a_fresh_file_that_changes_and_keeps_its_date_is_read_anew(tmp_path):
+    fits.writeto(path := tmp_path / "a.fits", PIXELS, fits.Header({"KEY": 1}))
+    dataset, date = sl.FitsDataset(path, header=["KEY"]), time.time_ns() + 10**12
+    for value in 2, 3, 4:
+        set_card(path, "KEY", value)
+        os.utime(path, ns=(date, date))
+        assert dataset[0]["KEY"] == value
 
 
 def test_remote_headers_are_walked_once_for_each_version(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core import syscalls
-from ..core.jit import address_of, array_at, copy_bytes, kernel, on_demand
+from ..core.jit import address_of, array_at, char, copy_bytes, kernel, on_demand
 from ..core.syscalls import CACHE_BYTES, IN_MEMORY, Bytes, Ints, free, malloc
 from . import cards as values
 from . import scan
@@ -31,18 +31,23 @@ _FIELDS = (
     "word", "tiled_word", "long_name", "in_primary",
 )  # fmt: skip
 REQUEST = np.dtype([(field, "i8") for field in _FIELDS])
+# What spares later reads a file's headers: where an unscaled image starts, or a keyword's bits.
+NOTE = np.dtype(
+    [("seal", "i8"), ("start", "i8"), ("shape", "i4", 3), ("dtype", "i2"), ("ndim", "i2")]
+)
 # One output of one file. A form is a dtype as in `LAYOUT`, the number of axes, and their lengths.
 # With a dtype of 0, it takes any image of up to `room` bytes.
 SLOT = np.dtype(
     [("address", "i8"), ("stride", "i8"), ("form", "i8", 2 + MOST_AXES)]
     + [(field, "i8") for field in ("room", "channel_axis", "state", "hits", "place")]
-    + [("card", "u1", values.CARD)]
+    + [("card", "u1", values.CARD), ("note", NOTE)]
 )
 Records = NDArray[np.void]
 
+_MIX = 0x2545F4914F6CDD1D
 _SLOT_BYTES = SLOT.itemsize
 _HEADER_BYTES = 288 * scan.BLOCK
-_SMALL_BYTES = (1 << 16) - 1  # a file this small is read whole: system calls are its main cost
+_SMALL_BYTES = 1 << 16  # a file this small is read whole: system calls are its main cost
 _TILES_AT_ONCE = 1024
 # Where things lie in a call's working memory, after an `HDU`.
 _LAYOUT_AT = HDU.itemsize
@@ -55,7 +60,8 @@ _SMALL_AT = _HEADER_AT + _HEADER_BYTES
 def read_files(
     names: Bytes,
     starts: Ints,
-    marks: Ints,
+    notes: Records,
+    settled: int,
     requests: Records,
     indices: Ints,
     rooms: Ints,
@@ -66,8 +72,9 @@ def read_files(
 
     Unless ``rooms`` is empty, it has each output's address, stride and form, to start slots with.
     These files then get a stride each, after the ``first`` strides, and lie one after another.
+    ``notes`` has a row for each of the first files, kept for those last changed before ``settled``.
     """
-    work, unfinished = malloc(_SMALL_AT + 8 + _SMALL_BYTES), 0
+    work, unfinished = malloc(_SMALL_AT + 64 + _SMALL_BYTES), 0
     for n in range(len(indices)):
         for r in range(len(rooms)):
             slot, start, stride = slots[n, r], rooms[r, 0], rooms[r, 1]
@@ -78,22 +85,23 @@ def read_files(
             copy_bytes(address_of(slot.form), address_of(rooms[r]) + 16, 8 * len(slot.form))
         for r in range(len(requests)):
             slot = slots[n, r]
-            slot.state, slot.hits, slot.channel_axis = UNREAD, 0, requests[r].channel_axis
+            slot.state, slot.hits, slot.note.ndim = UNREAD, 0, 0
+            slot.channel_axis = requests[r].channel_axis
         good, index = False, indices[n]
         fd = syscalls.open_path(address_of(names) + starts[index]) if work else -1
         if fd >= 0:
-            # A file is unchanged if it is as it was before the read, however long before. So a
-            # small one's mark is kept, which spares its next read a system call.
-            mark, size = marks[index], marks[index] & _SMALL_BYTES
-            if not mark:
-                size, mark = _size_and_mark(fd)
-            handle, small = fd, work + _SMALL_AT
-            if 0 < size <= _SMALL_BYTES and syscalls.read_at(fd, small + 8, size, 0):
-                handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
-            good = _read_file(handle, size, requests, slots[n], work)
-            good &= (size, mark) == _size_and_mark(fd)
-            marks[index] = mark if good and handle != fd else 0
+            stamp = size, mtime, inode = syscalls.stamp_of(fd)
+            version = (size * _MIX + mtime) * _MIX + inode
+            if index < len(notes) and _all_hold(notes[index], version):
+                good = _read_noted(fd, requests, notes[index], slots[n], work)
+            else:
+                good = _read_file(fd, size, requests, slots[n], work)
+            good &= stamp == syscalls.stamp_of(fd)
             syscalls.close(fd)
+            for r in range(len(requests) if good and index < len(notes) and mtime < settled else 0):
+                if slots[n, r].note.ndim:
+                    notes[index, r] = slots[n, r].note
+                    notes[index, r].seal = _seal(slots[n, r].note, version)
         for r in range(len(requests)):
             slots[n, r].state = slots[n, r].state if good else UNREAD
             unfinished += slots[n, r].state != DONE
@@ -102,15 +110,45 @@ def read_files(
 
 
 @kernel
-def _size_and_mark(fd: int) -> tuple[int, int]:
-    size, mtime, _ = syscalls.stamp_of(fd)
-    return size, mtime * (_SMALL_BYTES + 1) + size
+def _seal(note: Record, version: int) -> int:
+    """Ties a note to one version of its file. One that is being written does not match, either."""
+    total = ((version * _MIX + note.start) * _MIX + note.dtype) * _MIX + note.ndim
+    return (((total * _MIX + note.shape[0]) * _MIX + note.shape[1]) * _MIX + note.shape[2]) | 1
+
+
+@kernel
+def _all_hold(notes: Records, version: int) -> bool:
+    hold = True
+    for r in range(len(notes)):
+        hold &= notes[r].seal == _seal(notes[r], version)
+    return hold
+
+
+@kernel
+def _read_noted(fd: int, requests: Records, notes: Records, slots: Records, work: int) -> bool:
+    image, good = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0], True
+    for r in range(len(requests)):
+        note, slot = notes[r], slots[r]
+        if requests[r].what != IMAGE:
+            array_at(slot.address, 1, np.int64)[0], slot.state = note.start, DONE
+            continue
+        image.start, image.dtype, image.ndim, image.count = note.start, note.dtype, note.ndim, 1
+        for axis in range(image.ndim):
+            image.shape[axis], image.count = note.shape[axis], image.count * note.shape[axis]
+        image.bitpix, image.scaled = 8 * (note.dtype & 15), 0
+        unusual = note.dtype >> 4 == (char("i") if image.bitpix == 8 else char("u"))
+        image.flip = 1 << image.bitpix - 1 if unusual else 0
+        good &= not _fits(image, slot) or _read_plain(fd, image, slot.address)
+    return good
 
 
 @kernel
 def _read_file(handle: int, size: int, requests: Records, slots: Records, work: int) -> bool:
     hdu, buffer = array_at(work, 1, HDU)[0], array_at(work + _HEADER_AT, _HEADER_BYTES, np.uint8)
     image = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0]
+    small = (work + _SMALL_AT & -64) + 56  # so that the bytes start a cache line
+    if 0 < size <= _SMALL_BYTES and syscalls.read_at(handle, small + 8, size, 0):
+        handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
     index = offset = inflated = buffer[0] = 0
     good = waiting = True
     while good and waiting:
@@ -138,12 +176,19 @@ def _read_file(handle: int, size: int, requests: Records, slots: Records, work: 
             if request.what != IMAGE:
                 if chosen or (index == 0 and request.in_primary):
                     _read_keyword(cards, hdu, request, slot)
+                    slot.note.start = array_at(slot.address, 1, np.int64)[0]
+                    slot.note.ndim = slot.state == DONE and not inflated
             elif chosen and good:
                 good = hdu.kind == scan.IMAGE or hdu.kind == scan.TILED
                 if not good or hdu.start + hdu.length > size or describe_image(cards, hdu, image):
                     good = False
                 elif hdu.kind == scan.IMAGE:
                     good = not _fits(image, slot) or _read_plain(handle, image, slot.address)
+                    if not (inflated or image.scaled or image.ndim > 3 or image.count >> 31):
+                        slot.note.start, slot.note.dtype = image.start, image.dtype
+                        slot.note.ndim = image.ndim
+                        for axis in range(image.ndim):
+                            slot.note.shape[axis] = image.shape[axis]
                 else:
                     at = address_of(slots) + r * _SLOT_BYTES
                     good = _read_tiled((handle, work, length, at)) != 0

@@ -1,6 +1,7 @@
 """Reading a batch in which each sample is one file's images and keywords."""
 
 import math
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ from .selectors import Selector, encoded, keyword_codes, when_tiled
 _OPEN_COST = 1 << 16  # as many bytes could be copied in the time that it takes to open a file
 _SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
 _MOST_SPARE_BYTES = 32 << 20  # to set aside for images whose sizes are not known
+_MOST_NOTES = 1 << 20
+_CLOCK_TICK_NS = 3 * 10**9  # a file changed since then might change again and keep its date
 _MOST_KEPT_OUTPUTS = 16_384  # of remote files; an image takes 2 kB
 
 Form = tuple[tuple[int, ...], np.dtype[Any]]
@@ -64,7 +67,8 @@ class FileReader:
             request["tiled_word"] = keyword_codes(when_tiled(keyword.keyword))[0]
             request["what"] = bulk.INTEGER if keyword.integer else bulk.FLOAT
             request["in_primary"] = keyword.in_primary
-        self._marks = np.zeros(len(files), np.int64)
+        noted = min(len(files), _MOST_NOTES // len(requests))
+        self._notes = np.zeros((noted, len(requests)), bulk.NOTE)
         self._bets, self._nbytes, self._last_size = [_Bet()] * len(images), 0, 0
         self._kept: dict[int, tuple[Stamp, list[Image], list[Any]]] = {}
 
@@ -121,7 +125,8 @@ class FileReader:
     def _serve(
         self, indices: Ints, rooms: Ints, slots: bulk.Records, nbytes: int, batch: Batch
     ) -> int:
-        given = self._files.names, self._files.starts, self._marks, self._requests
+        settled = time.time_ns() - _CLOCK_TICK_NS
+        given = self._files.names, self._files.starts, self._notes, settled, self._requests
         if batch.threads == 1 or len(indices) == 1:
             return bulk.read_files(*given, indices, rooms, slots, 0)
         unfinished = []
