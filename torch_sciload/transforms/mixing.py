@@ -12,6 +12,7 @@ from ..core.errors import UsageError
 from ..core.jit import kernel
 from ..core.tensors import signed
 from .layout import remembered, widest_dtype
+from .parameters import limits
 
 TARGETS = ("rgb", "bgr", "gray", "ycbcr", "any")
 # Each source's number of channels, and those that hold red, green and blue (or Y, Cb and Cr).
@@ -115,20 +116,15 @@ def plan(
     copies = not ink and all([row[1:] == ((1,), 0, 1) for row in rows])  # noqa: C419
     picks = tuple([row.channels[0] for row in rows]) if copies else None
     if stored in _UNSIGNED:
-        risky = new > _limits(out)[1]
+        risky = new > limits(out)[1]
     else:
         inexact = stored.is_floating_point or target == "ycbcr" or ycbcr
         risky = not _holds(out, stored) or (inexact and not out.is_floating_point)
     return Mix(tuple(rows), out, ink, new * (ycbcr and stored in _UNSIGNED), picks, risky)
 
 
-def _limits(dtype: torch.dtype) -> tuple[Any, Any]:
-    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return info.min, info.max
-
-
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return bool(_limits(wide)[0] <= _limits(narrow)[0] and _limits(wide)[1] >= _limits(narrow)[1])
+    return bool(limits(wide)[0] <= limits(narrow)[0] and limits(wide)[1] >= limits(narrow)[1])
 
 
 def _largest(dtype: torch.dtype) -> int:

@@ -138,8 +138,12 @@ def _fill_values(value: Any, dtype: torch.dtype) -> Tensor:
         ) from None
 
 
-def _limits(dtype: torch.dtype) -> tuple[int, int]:
-    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+def limits(dtype: torch.dtype) -> tuple[Any, Any]:
+    """The least and the greatest finite value of a dtype."""
+    if dtype == torch.bool:
+        return 0, 1
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return info.min, info.max
 
 
 def _fitting(value: Any, dtype: torch.dtype) -> Any:
@@ -152,7 +156,7 @@ def _fitting(value: Any, dtype: torch.dtype) -> Any:
         if torch.finfo(dtype).max < abs(value) < math.inf:
             raise OverflowError(f"{value} would become infinite")
         return value if isinstance(value, complex) else float(value)
-    low, high = _limits(dtype)
+    low, high = limits(dtype)
     if not low - 1 < value < high + 1:
         raise OverflowError(f"{value} is not within {low} to {high}")
     return int(value)
@@ -162,7 +166,7 @@ def saturate(value: Tensor, dtype: torch.dtype) -> Tensor:
     """``value`` as ``dtype``, with fractions cut, and stopping at the limits of an integer."""
     if value.dtype == dtype or dtype.is_floating_point or dtype.is_complex:
         return value.to(dtype)
-    low, high = _limits(dtype)
+    low, high = limits(dtype)
     if value.is_floating_point():
         top = math.nextafter(high + 1, 0)
         return value.double().nan_to_num(0).clamp(low, top).trunc().to(dtype)

@@ -67,6 +67,7 @@ def boxes_of(
 def _edges(
     anchors: Any, extents: Any, grid: Any, a_part: bool, e_part: bool, centered: bool, out: Any
 ) -> None:
+    """The same as the torch ops, whose dozen calls would cost as much as erasing in place."""
     real = anchors.dtype.type
     for n in range(len(out)):
         a, e = anchors[n if len(anchors) > 1 else 0], extents[n if len(extents) > 1 else 0]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core import tensors
-from ..core.jit import array_at, copy_bytes, kernel, stack_space
+from ..core.jit import address_of, array_at, copy_bytes, kernel, prefetch, stack_space
 from .host import launch, on_host
 from .parameters import Numbers, to_device
 
@@ -159,10 +159,19 @@ def _transpose(out: Any, source: int, height: int, width: int, down: int, across
     tile, most = array_at(stack_space(4096), 512, out.dtype), 64 if width < 1024 else 16
     for top in range(0, height, most):
         rows = min(most, height - top)
+        for i in range(0, rows * width * out.itemsize, 64):  # the hardware cannot follow columns
+            prefetch(address_of(out) + top * width * out.itemsize + i)
         for column in range(0, width, 8):
             left = min(column, width - 8)
             start = left * across + (top if down > 0 else 1 - top - rows) + min(across, 0) * 7
             data = array_at(source + start * out.itemsize, abs(across) * 7 + rows, out.dtype)
+            for x in range(8):
+                for y in range(0, rows * out.itemsize, 64):
+                    prefetch(
+                        address_of(data)
+                        + ((16 + x) * across - min(across, 0) * 7) * out.itemsize
+                        + y
+                    )
             for y in range(rows):
                 for x in range(8):
                     tile[np.uint64(8 * y + x)] = data[
