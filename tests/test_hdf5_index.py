@@ -253,19 +253,22 @@ def test_fuzzed_journals_never_change_a_value(folder, cache_dir):
 
 def test_fuzzed_chunk_tables_chunks_and_heaps_give_values_or_errors(tmp_path):
     values, path = np.arange(12 * 60).reshape(12, 6, 10) % 17, tmp_path / "fuzzed.h5"
+    hdf5plugin, plugins = pytest.importorskip("hdf5plugin"), ["Zstd", "LZ4", "Blosc", "Bitshuffle"]
     with h5py.File(path, "w", userblock_size=512) as file:
         for name, options in {
             "gzip": {"chunks": (1, 6, 10), "compression": "gzip", "shuffle": True},
             "lzf": {"chunks": (5, 4, 10), "compression": "lzf"},
             "summed": {"chunks": (2, 6, 3), "fletcher32": True},
             "bare": {"chunks": (4, 6, 10)},
+            **{name: {"chunks": (6, 6, 10), **getattr(hdf5plugin, name)()} for name in plugins},
         }.items():
             file.create_dataset(name, data=values, dtype=">i2", **options)
         file["text"] = [str(k) * k for k in range(12)]
         found, names = [], list(file)
-        for name in "gzip", "lzf":
+        for name in "gzip", "lzf", *plugins:
             file[name].id.chunk_iter(found.append)
-        spans = [(it.byte_offset, it.byte_offset + it.size) for it in found[::3]]
+        spans = [(it.byte_offset, it.byte_offset + it.size) for it in found[::3] + found[-8:]]
+        spans += [(it.byte_offset, it.byte_offset + 24) for it in found[-8:]]
         spans.append((start := file["text"].id.get_offset(), start + 12 * 16))
     data = path.read_bytes()
     for match in re.finditer(b"TREE\1|GCOL", data):

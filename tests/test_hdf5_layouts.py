@@ -133,7 +133,10 @@ def read_all(path, field, **options):
     batch = [sample["x"] for sample in dataset.__getitems__(range(len(dataset)))]
     for index, value in enumerate(batch):
         alone = dataset[index]["x"]
-        assert alone == value if isinstance(value, str) else torch.equal(alone, value)
+        if isinstance(value, str):
+            assert alone == value
+        else:
+            assert_same(alone, value.numpy())
     return batch
 
 
@@ -350,12 +353,50 @@ def test_types_that_need_conversion(path):
         assert_rows(path, name, np.full((2, 300), value, dtype))
 
 
-def test_plugin_filters(path):
-    hdf5plugin = pytest.importorskip("hdf5plugin")
+PLUGINS = [
+    ("Zstd", {}),
+    ("LZ4", {}),
+    ("LZ4", {"nbytes": 1000}),
+    ("Blosc", {}),
+    ("Blosc", {"cname": "zstd", "shuffle": 2}),
+    ("Blosc", {"cname": "snappy", "clevel": 9}),
+    ("Bitshuffle", {}),
+    ("Bitshuffle", {"nelems": 24}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), PLUGINS)
+def test_common_plugin_filters_are_undone_directly(path, direct, name, options):
+    plugin = getattr(pytest.importorskip("hdf5plugin"), name)(**options)
+    rng, arrays = np.random.default_rng(0), {}
+    with h5py.File(path, "w") as file:
+        for k in range(30):
+            width = int(rng.choice([5, 8, 24, 1003, 9001]))
+            values = arrays[str(k)] = values_of(rng, (5, width), rng.choice(NUMBERS))
+            others = {"chunks": (k % 3 + 1, width), "shuffle": k % 4 == 0, "fletcher32": k % 5 == 0}
+            file.create_dataset(str(k), data=values, **others, **plugin)
+    for key, values in arrays.items():
+        assert_rows(path, key, values)
+
+
+@pytest.mark.parametrize(("name", "options"), [("Blosc2", {}), ("Bitshuffle", {"cname": "zstd"})])
+def test_other_plugin_filters(path, name, options):
+    plugin = getattr(pytest.importorskip("hdf5plugin"), name)(**options)
     values = np.arange(600.0).reshape(6, 100)
     with h5py.File(path, "w") as file:
-        file.create_dataset("x", data=values, chunks=(2, 50), **hdf5plugin.Zstd())
+        file.create_dataset("x", data=values, chunks=(2, 50), **plugin)
     assert_rows(path, "x", values)
+
+
+def test_groups_that_differ_only_in_chunks_filters_or_fill_are_told_apart(path, direct):
+    ways = [{}, {"chunks": (30,)}, {"fillvalue": 4}, {"compression": "lzf"}, {"shuffle": True}]
+    for libver in "earliest", "latest":
+        with h5py.File(path, "w", libver=libver) as file:
+            for k, way in enumerate(ways * 2):
+                array = file.create_dataset(f"{k}/x", (100,), "i4", **{"chunks": (50,)} | way)
+                array[:45] = np.arange(45) + k
+            expected = [group["x"][...] for group in file.values()]
+        assert_rows(path, "x", expected, samples="groups")
 
 
 def test_long_doubles_are_rounded_only_on_request(path):

@@ -9,6 +9,7 @@ import pytest
 from test_hdf5_layouts import assert_rows
 
 import torch_sciload as sl
+from torch_sciload.hdf5 import fallback
 
 
 @pytest.fixture
@@ -78,6 +79,46 @@ def test_a_virtual_dataset_may_draw_on_its_own_file(path, own):
         file["x"] = [7]
     write_virtual(path, [own])
     assert_rows(path, "v", np.int64([7]))
+
+
+ROWS = np.arange(4 * 6 * 50, dtype=">i4").reshape(4, 6, 50)
+# Each way gives a shape, and for file k where its array goes and what of it is taken.
+JOINS = {
+    "joined": ((24, 50), lambda k: (np.s_[18 - 6 * k : 24 - 6 * k], None)),
+    "cut": ((8, 50), lambda k: (np.s_[2 * k : 2 * k + 2], np.s_[k : k + 2])),
+    "stacked": ((4, 6, 50), lambda k: (k, None)),
+}
+OTHERS = {
+    "gaps": ((28, 50), lambda k: (np.s_[7 * k : 7 * k + 6], None)),
+    "dealt": ((24, 50), lambda k: (np.s_[k::4], None)),
+    "narrowed": ((24, 40), lambda k: (np.s_[6 * k : 6 * k + 6], np.s_[:, :40])),
+    "reshaped": ((12, 100), lambda k: (np.s_[3 * k : 3 * k + 3], None)),
+    "converted": JOINS["joined"],
+}
+
+
+@pytest.mark.parametrize("way", JOINS | OTHERS)
+def test_virtual_rows_agree_with_h5py_and_follow_their_sources(path, way, monkeypatch):
+    shape, mapping = (JOINS | OTHERS)[way]
+    layout = h5py.VirtualLayout(shape, "f8" if way == "converted" else ROWS.dtype)
+    for k, values in enumerate(ROWS):
+        with h5py.File(path.with_name(f"{k}.h5"), "w") as file:
+            file.create_dataset("x", data=values, compression="gzip" if k % 2 else None)
+        source, (where, taken) = h5py.VirtualSource(f"{k}.h5", "x", values.shape), mapping(k)
+        layout[where] = source if taken is None else source[taken]
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("v", layout, fillvalue=-1)
+    if way in JOINS:
+        monkeypatch.setattr(fallback, "read", lambda *_: pytest.fail("read through h5py"))
+    dataset = sl.Hdf5Dataset(path, "v")
+    for _ in range(2):
+        with h5py.File(path) as file:
+            expected = file["v"][...]
+        samples = dataset.__getitems__(range(len(expected))[::-1])
+        np.testing.assert_array_equal([sample["v"] for sample in samples], expected[::-1])
+        assert_rows(path, ("v", np.s_[..., 3:9]), expected[..., 3:9])
+        with h5py.File(path.with_name("2.h5"), "r+") as file:
+            file["x"][...] += 1000
 
 
 def test_more_virtual_sources_and_links_than_may_be_open(path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import shutil
 
 import h5py
 import numpy as np
@@ -214,6 +215,36 @@ def test_flat_vectors_hold_the_groups_and_come_apart_again(tmp_path):
     assert "BT  x * 2 - 1" in str(dataset.schema)
     with pytest.raises(sl.UsageError, match="'data' has 100 values"):
         dataset.unflatten(batch["response"])
+    with pytest.raises(sl.UsageError, match=r"Pass batch\['data'\]"):
+        dataset.unflatten(batch)
+    for wrong in {"scalar": pieces["scalars"]}, pieces["scalars"], batch:
+        with pytest.raises(sl.UsageError, match="takes a dict of some of"):
+            dataset.denormalize(wrong)
+
+
+def test_stats_normalize_each_channel_and_value(tmp_path):
+    path = bundle(tmp_path / "a.h5", *({"inputs/row": np.arange(3.0) * k} for k in range(4)))
+    plain = sl.JagDataset(path, image_shape=SHAPE)
+    dataset = sl.JagDataset(path, image_shape=SHAPE, normalize=plain.stats())
+    raw, batch = everything(plain), everything(dataset)
+    assert_allclose(batch["inputs"].mean(0), 0, atol=1e-6)
+    assert_allclose(batch["inputs"].std(0, correction=0), [1, 0, 0, 1, 1], atol=1e-6)
+    assert_allclose(batch["images"].std((0, 1, 3, 4), correction=0), 1, atol=1e-6)
+    for piece, values in dataset.denormalize(batch).items():
+        assert_allclose(values, raw[piece], atol=1e-5)
+
+
+def test_bundles_that_are_read_often_give_the_same_values_and_then_their_new_ones(tmp_path):
+    dataset = sl.JagDataset(write_bundles(tmp_path, 2, 4))
+    for _ in range(2):
+        paths = sorted(tmp_path.glob("*.hdf5"))
+        images = by_h5py(paths, "outputs/images", IMAGE_KEYS).reshape(8, 3, 64, 64, 4)
+        for _ in range(5):
+            assert_array_equal(everything(dataset)["images"], images.transpose(0, 1, 4, 2, 3))
+        assert len(dataset.files.maps.mappings) == 2
+        with h5py.File(shutil.copy(paths[0], tmp_path / "new"), "r+") as file:
+            next(iter(file.values()))["outputs/images"][IMAGE_KEYS[0]][...] += 1
+        (tmp_path / "new").replace(paths[0])
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,9 @@ def test_lbanns_readers_give_their_shares(corpus, folder):
     configs, files = corpus / "jag/prototext", folder / "list.txt"
     current = configs / "jag_conduit_reader.prototext"
     for role, length in {"train": 40, "validate": 5, "tournament": 5, "test": 5}.items():
+        given = {"test": files} if role == "test" else files
         assert (
-            len(sl.JagDataset.from_prototext(current, metadata, files=files, role=role)) == length
+            len(sl.JagDataset.from_prototext(current, metadata, files=given, role=role)) == length
         )
     files.rename(folder / "index.txt")
     old = configs / "v0.99_data_reader_jag_conduit_lustre.prototext"
@@ -121,6 +122,27 @@ def test_a_role_with_its_own_reader_takes_nothing_from_training(folder):
     text = METADATA + READER.replace("reader {\n    name", own + "name")
     assert len(configured(folder, text)) == 36
     assert numbers(configured(folder, text, role="validate")) == [0, 1, 2]
+
+
+def test_two_readers_cannot_be_given_the_same_files(folder):
+    test = 'reader { name: "jag_conduit" role: "test" fraction_of_data_to_use: 1 }'
+    text = METADATA + READER.replace("reader {\n", f"reader {{ {test}\n", 1)
+    whole = sl.JagDataset(folder, images=[], scalars=[])
+    files = {"train": folder / "a.txt", "test": folder / "b.txt"}
+    whole.write_sample_list(files["train"], range(47))
+    whole.write_sample_list(files["test"], range(47, 50))
+    assert numbers(configured(folder, text, files=files, role="test")) == [47, 48, 49]
+    assert max(numbers(configured(folder, text, files=files))) < 47
+    for config, given, message in [
+        (text, folder, "'test' has a reader of its own"),
+        (text, dict.fromkeys(files, folder), "the same files"),
+        (METADATA, folder, "there is no reader"),
+    ]:
+        with pytest.raises(sl.UsageError, match=message):
+            configured(folder, config, files=given, role="test")
+    for samples in folder, files["test"]:
+        with pytest.raises(sl.UsageError, match="Pass it as files="):
+            sl.JagDataset.from_prototext(samples)
 
 
 def test_each_trainer_reads_its_own_list(folder):

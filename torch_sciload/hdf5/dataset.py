@@ -19,6 +19,7 @@ from .files import HDF5
 from .found import Found
 from .groups import Groups
 from .indexing import index_files
+from .joined import Joined
 from .lbann import sample_list
 from .probe import Prober
 from .reader import Reader
@@ -46,7 +47,7 @@ class Hdf5Dataset(SampleDataset):
     ``cache_bytes`` and ``on_error``.
     """
 
-    _gather: Gather | None = None
+    _gather: Gather | None = None  # it and `_joined` are shortcuts for local files of rows
 
     def __init__(
         self,
@@ -68,7 +69,8 @@ class Hdf5Dataset(SampleDataset):
         elif samples == "rows":
             found = find_files(files, HDF5, storage_options)
             reader = Reader.of_rows(found, Prober(parsed, stacked=True), skip)
-            self._gather = None if found.remote else Gather(found, len(found))
+            if not found.remote:
+                self._gather, self._joined = Gather(found, len(found)), Joined()
         else:
             found = find_files(files, HDF5, storage_options)
             reader = Reader(Groups(found, np.ones(len(found))), Prober(parsed))
@@ -93,13 +95,15 @@ class Hdf5Dataset(SampleDataset):
 
     def _fill(self, batch: Batch, found: Found) -> None:
         """Put every output of some samples that are stored alike."""
-        for field, name in enumerate(self.outputs):
-            if found.kinds[field].dtype[1:] in _WIDE and name not in self._dtypes:
+        for field, (name, kind) in enumerate(zip(self.outputs, found.kinds)):
+            if kind.dtype[1:] in _WIDE and name not in self._dtypes:
                 raise DataError(
                     f"{found.where(0, field)}: no tensor holds its long doubles. Round them with "
                     f"dtype={{{name!r}: torch.float64}}."
                 )
-            found.read(field, batch, name, found.at.positions)
+            joined = self._gather and kind.stacked and kind.storage == "h5py"
+            if not (joined and self._joined.read(found, field, batch, name)):
+                found.read(field, batch, name, found.at.positions)
         if self._gather:
             for file, sample in dict(zip(found.at.files.tolist(), itertools.count())).items():
                 if not self._gather.knows(file):
@@ -107,6 +111,7 @@ class Hdf5Dataset(SampleDataset):
                     self._gather.learn(file, found.parts(sample, self.outputs, rows))
 
     def origin(self, index: int) -> str:
+        """Where a sample comes from, in words: its file, and its row or its group's name."""
         return self.groups.origin(index)
 
     def _locality(self) -> tuple[Ints, Ints]:
@@ -160,7 +165,18 @@ class Hdf5Dataset(SampleDataset):
         experiment_schema: PathLike | None = None,
         **options: Any,
     ) -> "Hdf5Dataset":
-        """The dataset that LBANN's two YAML schemas describe: an output for each pack or field."""
+        """The dataset that LBANN's two YAML schemas describe.
+
+        Each pack is a flat output of that name, in its fields' common dtype; ``packs`` lists their
+        paths. Any other field is an output named by its path, in its stored or coerced dtype:
+        ``(channels, *dims)`` if its channel comes first or is moved there, ``(*dims, channels)`` if
+        it stays last, and with no ``dims`` flat, or as stored.
+
+        Args:
+            files: Bundles, or a sample list.
+            data_schema, experiment_schema: YAML or JSON. Without the second, every field is read.
+            options: ``base_dir``, ``storage_options``, and those of every dataset.
+        """
         from .lbann.packed import SchemaDataset
 
         return SchemaDataset(files, data_schema, experiment_schema, **options)

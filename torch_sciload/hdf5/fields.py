@@ -142,8 +142,11 @@ class Plan:
     fill: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, kind: Kind, part: tuple[Any, ...]) -> "Plan":
-        """Raises a `DataError` if the part does not fit, or is too large."""
+    def of(cls, kind: Kind, part: tuple[Any, ...], spare_bytes: int = _SPARE_BYTES) -> "Plan":
+        """Raises a `DataError` if the part does not fit, or is too large.
+
+        A plain box is widened to one run if that adds no more than ``spare_bytes``.
+        """
         picks, shape = _picks(part, kind.shape + kind.inner)
         ends = [(p[0], p[-1]) if isinstance(p, range) and p else p or [0] for p in picks]
         starts = [min(end) for end in ends[: len(kind.shape)]]
@@ -156,7 +159,7 @@ class Plan:
         lead = next((axis + 1 for axis, size in enumerate(box) if size != 1), len(box))
         wide = [*box[:lead], *kind.shape[lead:]]
         spare = (math.prod(wide) - math.prod(box)) * kind.itemsize
-        if kind.storage == "inline" or (kind.storage == "plain" and spare <= _SPARE_BYTES):
+        if kind.storage == "inline" or (kind.storage == "plain" and spare <= spare_bytes):
             starts, box = starts[:lead] + [0] * (len(box) - lead), wide
         first = sum(low * math.prod(kind.shape[axis + 1 :]) for axis, low in enumerate(starts))
         one_run = box == wide and kind.storage in ("inline", "plain")

@@ -40,17 +40,17 @@ class Found:
         self, groups: Groups, fields: Sequence[Field], layout: Layout, at: Located, records: Ints
     ) -> None:
         self.at, self.kinds = at, layout.kinds
-        self._groups, self._fields, self._layout, self._records = groups, fields, layout, records
+        self._groups, self.fields, self._layout, self._records = groups, fields, layout, records
         self._words = np.empty((len(records), layout.starts[-1]), np.int64)
         _copy_rows(records, self._words)
 
     def where(self, sample: int, field: int) -> str:
         """A sample and a field, for messages."""
-        return f"{self._groups.origin(int(self.at.indices[sample]))}: {self._fields[field].path!r}"
+        return f"{self._groups.origin(int(self.at.indices[sample]))}: {self.fields[field].path!r}"
 
     def numbers(self, fields: range, sizes: list[int]) -> NDArray[np.float64] | None:
         """These fields' values end to end, if all are real, in the index, and of these sizes."""
-        counts, gathers = self._layout.gather(fields, self._fields)
+        counts, gathers = self._layout.gather(fields, self.fields)
         if counts != sizes:
             return None
         stored, out = self._words.view(np.uint8), np.empty((len(self._words), sum(sizes)))
@@ -66,12 +66,12 @@ class Found:
         return offsets
 
     def parts(self, sample: int, names: Sequence[str], rows: int) -> list[Part]:
-        """For `Gather`: the outputs of the file of ``rows`` that a sample is in, if all are plain."""
+        """For `Gather`: the outputs in a sample's file, which has ``rows``, if all are plain."""
         parts = []
         for field, (name, kind) in enumerate(zip(names, self.kinds)):
             if kind.storage != "plain" or not kind.stacked:
                 return []
-            if not (plan := self._layout.plan(field, self._fields[field])).exact:
+            if not (plan := Plan.of(kind, self.fields[field].part, spare_bytes=0)).exact:
                 return []
             offset = int(self._words[sample, self._layout.starts[field]])
             array, box = (rows, *kind.shape, *kind.inner), (1, *plan.box, *kind.inner)
@@ -113,7 +113,7 @@ class Found:
         return [texts[at] for at in extras]
 
     def _read_directly(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
-        kind, plan = self.kinds[field], self._layout.plan(field, self._fields[field])
+        kind, plan = self.kinds[field], self._layout.plan(field, self.fields[field])
         if kind.storage == "inline":
             first = 8 * self._layout.starts[field] + max(plan.run, 0)
             stored = self._words.view(np.uint8)[:, first : first + plan.nbytes].copy()
@@ -131,7 +131,7 @@ class Found:
 
     def _read_boxes(self, field: int, plan: Plan, addresses: Ints) -> None:
         """Read each sample's box to its address."""
-        at, kind, path = self.at, plan.kind, self._fields[field].path
+        at, kind, path = self.at, plan.kind, self.fields[field].path
         if not plan.nbytes:
             return
         if kind.storage == "chunked":
@@ -139,7 +139,7 @@ class Found:
                 shared = kind.chunks[0] > 1
             else:
                 shared = path.startswith("/") and len(self._groups) > len(self._groups.files)
-            shared |= sum(other.path == path for other in self._fields) > 1
+            shared |= sum(other.path == path for other in self.fields) > 1
             return Chunked(at, plan, self._extras(field), shared).read(addresses)
         offsets = self.offsets(range(field, field + 1))[:, 0]
         if plan.run >= 0 and (at.threads == 1 or plan.nbytes <= threads.PIECE_BYTES):
@@ -182,7 +182,7 @@ class Found:
             with open_hdf5(source := at.source(file.start)) as h5:
                 for unit in stretches(at.units[file]):
                     rows, room = at.places[file][unit], positions[file][unit]
-                    sample, asked = names[file.start + unit.start], self._fields[field]
+                    sample, asked = names[file.start + unit.start], self.fields[field]
                     rows = rows if stacked else None
                     fallback.read(h5, source, sample, asked, rows, batch, name, room)
 

@@ -23,7 +23,7 @@ from .jag_bundles import SUCCESS, find_keys, succeeded
 from .jag_fill import Filler
 from .jag_keys import Choice, Key
 from .jag_npy import find_triple, open_triple
-from .jag_schema import PIECES, Grouping, JagSchema, Normalize, parse_groups
+from .jag_schema import PIECES, SPELLINGS, Grouping, JagSchema, Normalize, parse_groups
 from .lbann.sample_list import is_sample_list
 from .probe import Prober
 from .reader import Reader
@@ -50,6 +50,7 @@ class JagDataset(Hdf5Dataset):
             None takes it as ``(1, 1, length)``.
         normalize: ``x * scale + bias``, as ``{"images": [(scale, bias) for each channel],
             "scalars": {key: (scale, bias)}, "inputs": {key: (scale, bias)}}``, or any part of it.
+            The ``stats()`` of a dataset that is not normalized give mean 0 and deviation 1.
         independent: The groups of pieces in ``"data"``: ``[["images", "scalars"], ["inputs"]]``.
         dependent: The groups of pieces in ``"response"``.
         image_prefix, scalar_prefix, input_prefix: What comes before a key in its path.
@@ -145,20 +146,55 @@ class JagDataset(Hdf5Dataset):
             reader.each(indices, batch, functools.partial(self._filler.fill, batch, pieces))
 
     def unflatten(
-        self, vector: Tensor | NDArray[Any], output: str = "data", **options: Any
+        self,
+        vector: Tensor | NDArray[Any],
+        output: str = "data",
+        *,
+        group: int | None = None,
+        denormalize: bool = True,
+        by_key: bool = False,
     ) -> dict[str, Any]:
-        """``(..., size)`` flat vectors as named pieces in stored units: `JagSchema.unflatten`."""
-        return self.schema.unflatten(vector, output, **options)
+        """Split flat vectors, such as a model's output, into named pieces. Gradients pass through.
+
+        Args:
+            vector: ``(..., size)``, on any device.
+            output: Whose layout it has: ``"data"``, ``"response"``, or a single piece.
+            group: The vector is only this group of that output.
+            denormalize: Undo the normalization, as `denormalize` does.
+            by_key: Split each piece further, into a dict by key.
+
+        Returns:
+            Those of ``"images"`` ``(..., views, C, H, W)``, ``"scalars"`` ``(..., scalars)`` and
+            ``"inputs"`` ``(..., inputs)`` that it holds; the first copy of any that is repeated.
+        """
+        pieces = self.schema.split(vector, output, group)
+        pieces = self.denormalize(pieces) if denormalize else pieces
+        return {p: self.schema.by_key(p, it) for p, it in pieces.items()} if by_key else pieces
 
     def denormalize(self, pieces: Mapping[str, Any]) -> dict[str, Any]:
-        """Images, scalars and inputs in stored units, shapes kept: `JagSchema.denormalize`."""
-        return self.schema.denormalize(pieces)
+        """A sample, a batch or a model's outputs in stored units, on the same device.
+
+        Args:
+            pieces: Any of ``"images"`` ``(..., C, H, W)``, ``"scalars"`` ``(..., scalars)`` and
+                ``"inputs"`` ``(..., inputs)``. What a transform has added is passed on.
+
+        Returns:
+            The same names and shapes, as float32, or as float64 if the values were.
+        """
+        names = list(pieces) if isinstance(pieces, Mapping) else []
+        others = {str(name).lower() for name in names if name not in PIECES}
+        if set(names).isdisjoint(PIECES) or others & {*SPELLINGS, *self.slice_points}:
+            raise UsageError(
+                f"denormalize takes a dict of some of {list(PIECES)}, but was given "
+                f"{names or type(pieces).__name__}. Name each so, or use unflatten if it is flat."
+            )
+        return {p: self.schema.stored(p, it) if p in PIECES else it for p, it in pieces.items()}
 
     @classmethod
     def from_prototext(
         cls,
         *configs: PathLike,
-        files: Files | None = None,
+        files: Files | Mapping[str, Files] | None = None,
         role: str = "train",
         base_dir: PathLike | None = None,
         trainer: int | None = None,
@@ -168,9 +204,13 @@ class JagDataset(Hdf5Dataset):
     ) -> Self:
         """The dataset that LBANN's reader and metadata files describe. This needs protobuf.
 
+        With the metadata's groups, a sample is float32 ``"data"`` and ``"response"``, flat vectors
+        whose lengths are in `sizes`. Without any, it is as `JagDataset` gives it.
+
         Args:
             configs: Prototext files that hold a ``data_reader``, a ``data_set_metadata`` or both.
-            files: Replaces the reader's sample list. It is needed if there is no reader.
+            files: Replaces the sample list of the "train" reader, or of the only one. It is needed
+                if there is no reader. A dict by role replaces those of several readers.
             role: "train", "validate", "test" or "tournament". Without a reader of its own,
                 "validate" or "tournament" is the share that the "train" reader holds out.
             base_dir: Where the sample list's files are now.

@@ -1,6 +1,7 @@
 """From a JAG sample's stored fields to its outputs: read, reordered and normalized in one pass."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -91,10 +92,7 @@ class Filler:
         starts = address(out) + out.strides[0] * at.positions[:, None]
         targets = starts + np.arange(0, 4 * size * len(views), 4 * size)
         if out.dtype == np.float32 and stored == {("plain", "<f4", size)}:
-            offsets = found.offsets(views)
-            if at.remote:
-                at.prefetch(offsets, np.full(offsets.shape, 4 * size))
-            return self._run(at, at.handles, offsets, targets)
+            return self._read_and_run(at, found.offsets(views), targets)
         for view in views:
             values = _values(found, view, size)
             if values.dtype != np.float32:
@@ -109,14 +107,36 @@ class Filler:
                 values = done
             out[at.positions, view * size : (view + 1) * size] = values
 
-    def _run(self, at: Located, handles: Ints, sources: Ints, targets: Ints) -> None:
+    def _read_and_run(self, at: Located, offsets: Ints, targets: Ints) -> None:
+        nbytes = 4 * self._image_size
+        if at.remote:
+            at.prefetch(offsets, np.full(offsets.shape, nbytes))
+        else:
+            maps, bases = at.mappings(nbytes * offsets.shape[1])
+            if bases is not None:
+                self._run(at, _NO_FILES, bases + offsets, targets, maps.guard)
+                if not maps.lost:
+                    return
+        self._run(at, at.handles, offsets, targets)
+
+    def _run(
+        self, at: Located, handles: Ints, sources: Ints, targets: Ints, call: Any = operator.call
+    ) -> None:
         """Run the kernel on the threads. Without handles, the sources are addresses in memory."""
         size, (scale, bias), last = self._image_size, self._image_terms, self._schema.channels_last
 
         def work(rows: slice) -> None:
             scratch = np.empty(self._piece, np.float32)
-            failed = _arrange(
-                handles[rows], sources[rows], targets[rows], size, scratch, scale, bias, last
+            failed = call(
+                _arrange,
+                handles[rows],
+                sources[rows],
+                targets[rows],
+                size,
+                scratch,
+                scale,
+                bias,
+                last,
             )
             if failed >= 0:
                 row, view = divmod(failed, sources.shape[1])

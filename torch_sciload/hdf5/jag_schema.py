@@ -14,10 +14,10 @@ from ..core.errors import UsageError
 from .jag_keys import Key
 
 PIECES = ("images", "scalars", "inputs")
-_SPELLINGS = {s: p for p in PIECES for s in (p, p[:-1], f"jag_{p[:-1]}")}
+SPELLINGS = {s: p for p in PIECES for s in (p, p[:-1], f"jag_{p[:-1]}")}
 
 Pair = tuple[float, float]  # scale and bias
-Normalize = Mapping[str, Sequence[Pair] | Mapping[str, Pair]]
+Normalize = Mapping[str, Sequence[Pair] | Mapping[str, Pair] | Any]  # or Stats
 Grouping = Sequence[Sequence[str] | str]
 
 
@@ -25,7 +25,7 @@ def parse_groups(argument: str, groups: Grouping | None) -> list[list[str]]:
     """``independent`` or ``dependent``, as lists of `PIECES`. A bare piece is a group of one."""
     try:
         return [
-            [_SPELLINGS[piece.lower()] for piece in ([group] if isinstance(group, str) else group)]
+            [SPELLINGS[piece.lower()] for piece in ([group] if isinstance(group, str) else group)]
             for group in ([groups] if isinstance(groups, str) else groups or [])
         ]
     except (KeyError, TypeError, AttributeError):
@@ -81,8 +81,15 @@ class JagSchema:
         for piece in PIECES:
             channels = range(image_shape[0] if keys["images"] else 0)
             names = channels if piece == "images" else self.keys[piece]
-            pairs = _pairs(piece, names, normalize.get(piece) if keys[piece] else None)
-            self.scale[piece], self.bias[piece] = pairs.repeat(self._widths.get(piece, 1), 0).T
+            given, widths = (
+                normalize.get(piece) if keys[piece] else None,
+                self._widths.get(piece, 1),
+            )
+            if isinstance(std := getattr(given, "std", None), Tensor):  # Stats, for each value
+                names, widths = np.repeat(names, widths).tolist(), 1
+                std = std.where(std != 0, 1)
+                given = torch.stack([1 / std, -given.mean / std], 1).tolist()
+            self.scale[piece], self.bias[piece] = _pairs(piece, names, given).repeat(widths, 0).T
 
     def places(self, output: str, group: int | None = None) -> list[tuple[str, slice]]:
         """The pieces of an output, or of one of its groups, and where each lies when flat."""
@@ -96,28 +103,10 @@ class JagSchema:
         ends = itertools.accumulate(self.sizes[piece] for piece in pieces)
         return [(piece, slice(end - self.sizes[piece], end)) for piece, end in zip(pieces, ends)]
 
-    def unflatten(
-        self,
-        vector: Tensor | NDArray[Any],
-        output: str = "data",
-        *,
-        group: int | None = None,
-        denormalize: bool = True,
-        by_key: bool = False,
-    ) -> dict[str, Any]:
-        """Split flat vectors, such as a model's output, into named pieces. Gradients pass through.
-
-        Args:
-            vector: ``(..., size)``, on any device.
-            output: Whose layout it has: ``"data"``, ``"response"``, or a single piece.
-            group: The vector is only this group of that output.
-            denormalize: Undo the normalization, as `denormalize` does.
-            by_key: Split each piece further, into a dict by key.
-
-        Returns:
-            Those of ``"images"`` ``(..., views, C, H, W)``, ``"scalars"`` ``(..., scalars)`` and
-            ``"inputs"`` ``(..., inputs)`` that it holds; the first copy of any that is repeated.
-        """
+    def split(self, vector: Any, output: str, group: int | None) -> dict[str, Tensor]:
+        """The pieces of ``(..., size)`` flat vectors, each in its own shape."""
+        if isinstance(vector, Mapping):
+            raise UsageError(f"unflatten takes a tensor, not a dict. Pass batch[{output!r}].")
         vector, places = torch.as_tensor(vector), self.places(output, group)
         size = sum(self.sizes[piece] for piece, _ in places)
         if vector.shape[-1:] != (size,):
@@ -128,36 +117,28 @@ class JagSchema:
         pieces: dict[str, Any] = {}
         for piece, place in places:
             pieces.setdefault(piece, vector[..., place].unflatten(-1, self.shapes[piece]))
-        pieces = self.denormalize(pieces) if denormalize else pieces
-        return {p: self._by_key(p, values) for p, values in pieces.items()} if by_key else pieces
+        return pieces
 
-    def _by_key(self, piece: str, values: Tensor) -> dict[str, Tensor]:
+    def by_key(self, piece: str, values: Tensor) -> dict[str, Tensor]:
+        """A piece, split among its keys."""
         if piece == "images":
             return dict(zip(self.keys[piece], values.unbind(-len(self.shapes[piece]))))
         parts = values.split(self._widths[piece], -1)
         return {key: part.squeeze(-1) for key, part in zip(self.keys[piece], parts)}
 
-    def denormalize(self, pieces: Mapping[str, Any]) -> dict[str, Any]:
-        """A sample or batch with its ``"images"``, ``"scalars"`` and ``"inputs"`` in stored units.
-
-        Shapes and devices are kept. The result is float32, or float64 if the values were.
-        """
-        if flat := set(pieces).intersection(self.groups):
-            raise UsageError(f"{min(flat)!r} is a flat vector. Pass it to unflatten instead.")
-        result = dict(pieces)
-        for piece in set(pieces).intersection(PIECES):
-            values, shape = torch.as_tensor(pieces[piece]), self.shapes[piece]
-            tail = shape[1:] if piece == "images" else shape
-            if values.shape[-len(tail) :] != tail:
-                raise UsageError(f"{piece!r} has shape {tuple(values.shape)}; end it in {shape}.")
-            dtype = torch.promote_types(values.dtype, torch.float32)
-            spread = [-1] + [1] * (0 if self.channels_last else len(tail) - 1)
-            scale, bias = (
-                torch.tensor(terms[piece], dtype=dtype, device=values.device).view(spread)
-                for terms in (self.scale, self.bias)
-            )
-            result[piece] = (values.to(dtype) - bias) / scale
-        return result
+    def stored(self, piece: str, values: Any) -> Tensor:
+        """A piece with its normalization undone."""
+        values, shape = torch.as_tensor(values), self.shapes[piece]
+        tail = shape[1:] if piece == "images" else shape
+        if values.shape[-len(tail) :] != tail:
+            raise UsageError(f"{piece!r} has shape {tuple(values.shape)}; end it in {shape}.")
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        spread = [-1] + [1] * (0 if self.channels_last else len(tail) - 1)
+        scale, bias = (
+            torch.tensor(terms[piece], dtype=dtype, device=values.device).view(spread)
+            for terms in (self.scale, self.bias)
+        )
+        return (values.to(dtype) - bias) / scale
 
     def __repr__(self) -> str:
         lines = []

@@ -6,13 +6,14 @@ import numpy as np
 
 from ..core import threads
 from ..core.jit import kernel
+from ..core.mapped import ADDRESS, KEPT, READ, SIZE, Maps
 from ..core.source import Source
 from ..core.syscalls import Ints, read_runs
 from .opened import Opened
 
 
 class Located:
-    """Samples in ascending order. The rows of ``table`` are the first six attributes.
+    """Samples in ascending order. ``table`` holds the attributes that are arrays, in order.
 
     Attributes:
         indices, positions: ``(n,)``: each sample's number in the dataset, and in the batch.
@@ -22,12 +23,10 @@ class Located:
         threads: How many may be used.
     """
 
-    def __init__(
-        self, opened: Opened, table: Sequence[Ints], stamps: Ints, thread_count: int
-    ) -> None:
-        self.indices, self.positions, self.files, self.places, self.units, self.handles = table
-        self.stamps, self.threads, self.remote = stamps, thread_count, opened.remote
-        self._opened = opened
+    def __init__(self, opened: Opened, table: Sequence[Ints], thread_count: int) -> None:
+        self.indices, self.positions, self.files, self.places = table[:4]
+        self.units, self.handles, self.stamps = table[4:]
+        self._opened, self.threads, self.remote = opened, thread_count, opened.remote
 
     def source(self, sample: int) -> Source:
         """A sample's file."""
@@ -48,6 +47,18 @@ class Located:
         if self.threads == 1:
             return read(slice(0, len(sizes)))
         threads.run(read, threads.split(len(sizes), int(sizes.sum()), self.threads), self.threads)
+
+    def mappings(self, nbytes: int) -> tuple[Maps, Ints | None]:
+        """Where each sample's file is mapped, if all are; else note that ``nbytes`` are read."""
+        maps = self._opened.files.maps
+        entries = maps.table[self.files]
+        if entries[:, KEPT].all():
+            maps.lost |= bool((entries[:, SIZE:READ] != self.stamps).any())
+            return maps, None if maps.lost else entries[:, ADDRESS, None]
+        np.add.at(maps.table[:, READ], self.files, nbytes)
+        for k in np.flatnonzero(entries[:, READ] + nbytes >= self.stamps[:, 0]).tolist():
+            maps.consider(int(self.files[k]), self.source(k), short_runs=False)
+        return maps, None
 
     def prefetch(self, offsets: Ints, sizes: Ints, samples: Ints | None = None) -> None:
         """Announce reads to come: a run or a row of runs for each sample, or for ``samples``."""

@@ -25,13 +25,13 @@ class Opened:
     """
 
     def __init__(self, files: FileList, numbers: Ints) -> None:
-        self._files, self._numbers, self.remote = files, numbers, files.remote
+        self.files, self._numbers, self.remote = files, numbers, files.remote
         self._sources: dict[int, Source] = {}
         self.handles = np.empty(len(numbers), np.int64)
         self.stamps = np.empty((len(numbers), 3), np.int64)
 
     def __enter__(self) -> Self:
-        files, numbers = self._files, self._numbers
+        files, numbers = self.files, self._numbers
         if self.remote:
             with contextlib.ExitStack() as stack:
                 threads.run(
@@ -54,13 +54,13 @@ class Opened:
         if self.remote:
             self._stack.__exit__(kind, error, traceback)
         elif (k := _close(self.handles, self.stamps)) >= 0 and isinstance(error, Exception | None):
-            raise changed(self._files[int(self._numbers[k])])
+            raise changed(self.files[int(self._numbers[k])])
 
     def source(self, file: int) -> Source:
         """One of the files."""
         if (source := self._sources.get(file)) is None:
             k = self._numbers.searchsorted(file)
-            source = _Lent(self._files, file, int(self.handles[k]), tuple(self.stamps[k].tolist()))
+            source = _Lent(self.files, file, int(self.handles[k]), tuple(self.stamps[k].tolist()))
             if not stat.S_ISREG(os.fstat(source.handle).st_mode):
                 raise self._refusal(file)
             self._sources[file] = source
@@ -68,8 +68,8 @@ class Opened:
 
     def _refusal(self, file: int) -> DataError:
         """Opening a file in the usual way raises what is wrong with it, unless it has changed."""
-        self._files.open(file).close()
-        return changed(self._files[file])
+        self.files.open(file).close()
+        return changed(self.files[file])
 
 
 def changed(name: str) -> DataError:

@@ -10,7 +10,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5i, h5l, h5t
+from h5py import h5a, h5d, h5g, h5i, h5l, h5t
 
 from ..core.errors import DataError
 from ..core.source import LocalSource, Source
@@ -74,6 +74,8 @@ class Prober:
                 return self._plain(file, number, kind, *extent, rows)
         if layout:
             found, foreign = h5py.Dataset(h5d.open(group, leaf), readonly=True), False
+        elif (found := _attribute(group, leaf)) is not None:
+            return _inline(found, field)
         else:
             found, foreign = lookup(file.h5, name, field, file.source)
         if foreign and not self.stacked:
@@ -167,6 +169,21 @@ class OpenFile:
                 parent, leaf = posixpath.split(target)
                 return self.header(self.group(parent), leaf, depth + 1)
         return _NO_HEADER
+
+
+def _attribute(group: Any, leaf: bytes) -> Any:
+    """An attribute of numbers or text, of a group or its own child. `lookup` finds any, slowly."""
+    owner, mark, name = leaf.rpartition(b"@")
+    with contextlib.suppress(*H5PY_ERRORS):
+        if not mark or group is None or group.links.exists(leaf):
+            return None
+        if not owner or group.links.get_info(owner).type == h5l.TYPE_HARD:
+            stored = h5a.open(group, name, obj_name=owner or b".")
+            dtype, shape = stored.dtype, stored.shape
+            if shape is not None and (dtype.kind in "biufc" or h5py.check_string_dtype(dtype)):
+                stored.read(value := np.zeros(shape, dtype))
+                return value
+    return None
 
 
 def _read_remote(source: Source, size: int, offset: int) -> bytes:

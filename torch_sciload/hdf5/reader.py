@@ -66,14 +66,16 @@ class Reader:
         files = groups.file_of(indices)
         units = files if groups.rows else indices
         with Opened(groups.files, files) as opened:
-            _memory, (records, digests) = index.find(units, opened)  # kept while it is read
-            places = groups.places(indices, files)
-            table = indices, positions, files, places, units, opened.handles, records
+            _memory, found = index.find(units, opened)  # kept while it is read
+            records, digests, places = found[0], found[1], groups.places(indices, files)
+            table = [indices, positions, files, places, units, opened.handles, opened.stamps]
             for some in _alike(digests):
-                *columns, addresses = (column[some] for column in table)
-                at = Located(opened, columns, opened.stamps[some], thread_count)
-                layout = index.layouts[int(digests[some][0])]
-                use(Found(groups, index.prober.fields, layout, at, addresses))
+                columns = table if isinstance(some, slice) else [column[some] for column in table]
+                at, layout = (
+                    Located(opened, columns, thread_count),
+                    index.layouts[digests[some].item(0)],
+                )
+                use(Found(groups, index.prober.fields, layout, at, records[some]))
 
 
 def _alike(digests: Ints) -> list[slice] | list[Ints]:

@@ -1,9 +1,10 @@
 """Virtual datasets. For a source that it cannot reach, HDF5 gives the fill value and no error."""
 
+import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
-from h5py import h5d, h5f
+from h5py import h5d, h5f, h5s
 
 from ..core.errors import DataError
 from ..core.source import LocalSource
@@ -20,6 +21,46 @@ def sources(creation: Any) -> Sources:
     numbers = range(creation.get_virtual_count() if creation.get_layout() == h5d.VIRTUAL else 0)
     files = map(creation.get_virtual_filename, numbers)
     return list(dict.fromkeys(zip(files, map(creation.get_virtual_dsetname, numbers))))
+
+
+class Slab(NamedTuple):
+    """The ``rows`` from ``first`` on: a source's from ``start`` on, or with -1 all that it has."""
+
+    first: int
+    rows: int
+    start: int
+    file: str
+    path: str
+
+
+def slabs(dataset: Any) -> list[Slab]:
+    """A local dataset's rows in order, if each lies whole in one source; or else nothing."""
+    creation, owner, found = dataset.id.get_create_plist(), _file_of(dataset.id), []
+    for k in range(creation.get_virtual_count() if dataset.is_virtual else 0):
+        name, path = creation.get_virtual_filename(k), creation.get_virtual_dsetname(k)
+        place, space = (
+            owner if name == "." else _find(name, owner),
+            creation.get_virtual_srcspace(k),
+        )
+        first, rows = _rows(creation.get_virtual_vspace(k), dataset.shape)
+        whole = space.get_select_type() == h5s.SEL_ALL
+        start, taken = (-1, rows) if whole else _rows(space, dataset.shape)
+        if not place or "%" in name + path or "@" in path or not 0 < rows == taken:
+            return []
+        found.append(Slab(first, rows, start, os.path.abspath(place), path))
+    found.sort()
+    ends = [0, *(slab.first + slab.rows for slab in found)]
+    return found if ends == [*(slab.first for slab in found), len(dataset)] else []
+
+
+def _rows(space: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The first row of a selection, and how many it has; 0 unless they are whole and adjacent."""
+    if not (count := space.get_select_npoints()):
+        return 0, 0
+    (first, *low), (last, *high) = space.get_select_bounds()
+    fits = not any(low) and tuple(end + 1 for end in high) == shape[1:]
+    rows = last + 1 - first
+    return first, rows * (fits and count == rows * math.prod(shape[1:]))
 
 
 def check_sources(dataset: Any, pairs: Sources) -> None:

@@ -14,7 +14,9 @@ from ...core.dataset import check_choice
 from ...core.errors import UsageError
 from ...core.files import Files, PathLike
 from ...core.syscalls import Ints
+from ..files import HDF5
 from .prototext import Message, read_prototext
+from .sample_list import is_sample_list
 
 logger = logging.getLogger("torch_sciload")
 
@@ -33,6 +35,9 @@ class Config:
     def __init__(self, paths: Sequence[PathLike]) -> None:
         if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
             raise UsageError(f"The configs are {paths!r}. Give each path as its own argument.")
+        for path in map(os.fspath, paths):
+            if os.path.isdir(path) or path.lower().endswith(HDF5.suffixes) or is_sample_list(path):
+                raise UsageError(f"{path} holds samples, and is not a config. Pass it as files=.")
         self.name = ", ".join(map(str, paths))
         self.readers: dict[str, Message] = {}
         self.metadata: Message | None = None
@@ -57,7 +62,7 @@ class Config:
     def samples(
         self,
         role: str,
-        files: Files | None,
+        files: Files | Mapping[str, Files] | None,
         base_dir: PathLike | None,
         trainer: int | None,
         model: str | None,
@@ -65,8 +70,10 @@ class Config:
     ) -> dict[str, Any]:
         """The ``files``, ``base_dir`` and ``subset`` of a role."""
         check_choice("role", role, ROLES)
+        owner = role if role in self.readers else "train"
+        files = self._files_of(owner, files)
         if not self.readers:
-            if files is None or role in _HELD_OUT or (trainer, model) != (None, None):
+            if files is None or role != "train" or (trainer, model) != (None, None):
                 raise UsageError(
                     f"{self.name}: there is no reader to say which samples {role!r} has. Add the "
                     "reader's prototext, or pass files= with no role, trainer or model."
@@ -79,7 +86,6 @@ class Config:
                 f"{self.name}: there is no reader or fraction for the role {role!r}. Choose from "
                 f"{[*self.readers, *held]}."
             )
-        owner = role if role in self.readers else "train"
         reader = self.readers[owner]
         if (name := reader.get("name", "")).lower() != "jag_conduit":
             raise reader.fail(
@@ -94,6 +100,21 @@ class Config:
         subset = functools.partial(_split, reader, held if owner == "train" else {}, role, seed)
         found = _locate(reader, self._folders[owner], files, base_dir, trainer, model)
         return found | {"subset": subset}
+
+    def _files_of(self, owner: str, files: Any) -> Files | None:
+        """What replaces a reader's list. Two never share it, or their roles would overlap."""
+        if not isinstance(files, Mapping):
+            if files is not None and owner != "train" and "train" in self.readers:
+                raise UsageError(
+                    f"{self.name}: {owner!r} has a reader of its own, and files= is for that of "
+                    f"'train'. Give it other samples: files={{'train': ..., {owner!r}: ...}}."
+                )
+            return files
+        for role, given in files.items():
+            check_choice("A role in files", role, list(self.readers) or ["train"])
+            if role != owner and str(given) == str(files.get(owner)):
+                raise UsageError(f"{role!r} and {owner!r} have the same files. Give each its own.")
+        return files.get(owner)
 
     def layout(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The keys, shape, groups and normalization, for a dataset that also gets ``overrides``."""
@@ -184,8 +205,11 @@ def _locate(
     tag += f"t{trainer or 0}_" * reader.get("sample_list_per_trainer", False)
     if files is not None:
         if tag and (trainer, model) != (None, None):
-            if not isinstance(files, str | os.PathLike):
-                raise UsageError("trainer and model choose a sample list. Pass its path as files.")
+            if not isinstance(files, str | os.PathLike) or os.path.isdir(files):
+                raise UsageError(
+                    "trainer and model choose among sample lists, but files is not one. Pass a "
+                    "list's path, or leave them out and shard with DistributedSampler."
+                )
             files = _tagged(os.fspath(files), tag)
         return {"files": files, "base_dir": base_dir}
     field = next(filter(reader.get, ["sample_list", "index_list", "data_filename"]), "")
@@ -223,7 +247,11 @@ def _split(reader: Message, held: Mapping[str, str], role: str, seed: int, total
     field = next(filter(reader.get, ["absolute_sample_count", "fraction_of_data_to_use"]))
     kept = reader.get("absolute_sample_count") or int(reader[field] * total)
     if not 0 < kept <= total:
-        raise reader.fail(field, f"{field} asks for {kept:,} of {total:,} samples. Change it.")
+        raise reader.fail(
+            field,
+            f"{field} asks for {kept:,} of {total:,} samples. Change it, or to read them all, "
+            "give only the metadata's config and files=.",
+        )
     spans, end = {}, kept
     for name, field in held.items():
         count = int(reader[field] * kept)

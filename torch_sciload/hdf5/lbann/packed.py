@@ -23,15 +23,7 @@ from .schemas import Rule, read_schemas
 
 
 class SchemaDataset(Hdf5Dataset):
-    """What `Hdf5Dataset.from_schemas` gives.
-
-    Each pack is a flat output of that name, in its fields' common dtype. Any other field is an
-    output named by its path: ``(channels, *dims)`` if its channel comes first or is moved there,
-    ``(*dims, channels)`` if it stays last, and with no ``dims`` flat, or as stored.
-
-    Attributes:
-        packs: The paths of each pack's fields, in order.
-    """
+    """What `Hdf5Dataset.from_schemas` gives."""
 
     def __init__(
         self,
