@@ -30,7 +30,7 @@ def row_readers(names):
     import torchfits
 
     def by_astropy(path):
-        table = fits.getdata(path, memmap=True)
+        table = fits.getdata(path, 1, memmap=True)
         if table[names[0]].dtype == object:  # astropy reads the whole heap on first use
             return lambda i: [tensor(table[name][i]) for name in names]
         columns = [np.asarray(table[name]) for name in names]
@@ -308,3 +308,29 @@ def cold(folder):
         for name, reader in row_readers(SPECTRUM).items()
     }
     return Race(lambda: shuffled(sl.FitsTableDataset(paths, SPECTRUM))(), peers, before=before)
+
+
+if corpus := os.environ.get("SCILOAD_CORPUS"):
+
+    @row("tables", "the plain columns of the corpus's real tables, in batches of 32")
+    def real(_):
+        ours, peers = [], {"astropy": [], "rustfits": []}
+        for path in sorted(map(str, Path(corpus, "fits").glob("*__*.fits"))):
+            with fits.open(path) as file:
+                hdu = file[1] if len(file) > 1 else None
+                if type(hdu) is not fits.BinTableHDU or hdu.header.get("ZTABLE"):
+                    continue
+                plain = (c for c in hdu.columns if c.null is c.bzero is c.bscale is None)
+                names = [c.name for c in plain if c.format.format in "BIJKED" and c.format.repeat]
+                rows = np.random.default_rng(0).permutation(len(hdu.data))[:256].tolist()
+            if names and rows:
+                dataset = sl.FitsTableDataset(path, names := names[:4], hdu=1, threads=1)
+                ours.append(epoch(Subset(dataset, rows), 32))
+                for name, loaders in peers.items():
+                    read = row_readers(names)[name](path)
+                    loaders.append(epoch(Subset(Samples(read, len(dataset)), rows), 32))
+
+        def chained(loaders):
+            return lambda: (batch for loader in loaders for batch in loader())
+
+        return Race(chained(ours), {name: chained(loaders) for name, loaders in peers.items()})

@@ -165,11 +165,16 @@ def prefetch_run(address: int, size: int) -> None:
 @kernel
 def copy_swapped(target: int, source: int, size: int, width: int, flip: int) -> None:
     """`copy_bytes`, then `swap_in_place`."""
-    if width == 4:  # the usual width, in one pass
+    if width == 4:  # the usual widths, in one pass
         stored = array_at(source, size >> 2, np.uint32)
         words = array_at(target, size >> 2, np.uint32)
         for i in range(len(words)):
             words[i] = byteswap(stored[i]) ^ np.uint32(flip)
+    elif width == 2:
+        shorts = array_at(source, size >> 1, np.uint16)
+        halves = array_at(target, size >> 1, np.uint16)
+        for i in range(len(halves)):
+            halves[i] = byteswap(shorts[i]) ^ np.uint16(flip)
     else:
         copy_bytes(target, source, size)
         swap_in_place(target, size, width, flip)

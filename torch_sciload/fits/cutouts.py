@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from ..core import threads
 from ..core.batch import Batch
-from ..core.dataset import Options, SampleDataset, logger, output_dtypes
+from ..core.dataset import Options, SampleDataset, output_dtypes
 from ..core.errors import DataError, UsageError
 from ..core.files import Files
 from ..core.gather import Gather
@@ -144,58 +143,38 @@ class FitsCutoutDataset(SampleDataset):
         count, axes = len(self._bands.members), len(self.size)
         self._shapes, self._tiles = np.zeros((count, axes), np.int64), np.ones((count, axes), int)
         self._wcs = np.zeros(count, np.int64)
-        self.skipped_files = skipped = dict[str, str]()
-        at_once = threads.WAITING_THREADS if self._bands.files.remote else 1
-        found: dict[int, Footprint | DataError] = {}
 
-        def look(mosaic: int) -> None:
-            try:
-                with Group(self._bands, mosaic) as group:
-                    layout = self._stacks.layout(group)
-                    shape, band = self._cut_shape(mosaic, layout), layout.first_band
-                    self._gather.learn(
-                        mosaic, self._stacks.parts(group, layout, self._cuts(layout))
-                    )
-                    if matcher is not None and (file := group.files[band]):
-                        found[mosaic] = footprint_of(file, self._bands.first_selectors[band])
-            except DataError as error:
-                found[mosaic] = error
-                return
-            image, rows = layout.first.images[band], (1,) * (axes - 1) + shape[-1:]
+        def look(group: Group) -> tuple[Layout, "Footprint | None"]:
+            layout = self._stacks.layout(group)
+            cuts = self._cuts(group, layout)
+            self._gather.learn(group.number, self._stacks.parts(group, layout, cuts))
+            if matcher is None or (file := group.files[layout.first_band]) is None:
+                return layout, None
+            return layout, footprint_of(file, self._bands.first_selectors[layout.first_band])
+
+        def note(mosaic: int, found: tuple[Layout, "Footprint | None"]) -> None:
+            layout, footprint = found
+            if matcher is not None and footprint is not None:
+                matcher.add(mosaic, footprint)
+            image, shape = layout.first.images[layout.first_band], layout.first.shape[-axes:]
+            rows = (1,) * (axes - 1) + shape[-1:]
             self._tiles[mosaic] = ((image and image.tile_shape) or rows)[-axes:]
             self._shapes[mosaic], self._wcs[mosaic] = shape, layout.wcs
 
-        for mosaic in range(count):
-            if mosaic % at_once == 0:
-                threads.run(look, range(count)[mosaic : mosaic + at_once], at_once)
-            try:
-                if isinstance(result := found.pop(mosaic, None), DataError):
-                    raise result
-                if matcher is not None and result is not None:
-                    matcher.add(mosaic, result)
-            except DataError as error:
-                if not self._skip:
-                    raise
-                logger.warning("Skipping a mosaic: %s", error)
-                skipped[self._bands.path(mosaic)] = str(error)
+        self.skipped_files = self._stacks.survey(np.arange(count), look, note, self._skip)
 
-    def _cut_shape(self, mosaic: int, layout: Layout) -> tuple[int, ...]:
-        """The lengths of the axes that are cut, which every output must share."""
-        shape = layout.first.shape[-len(self.size) :]
+    def _cuts(self, group: Group, layout: Layout) -> dict[str, Cut]:
+        """How each output of a mosaic is cut, along the last axes, which they must all share."""
+        cuts, axes = {}, len(self.size)
         for name, stack in layout.stacks.items():
-            if stack.shape[-len(self.size) :] != shape or len(shape) < len(self.size):
+            if stack.shape[-axes:] != layout.first.shape[-axes:] or len(stack.shape) < axes:
                 raise DataError(
-                    f"{self._bands.path(mosaic)}: {name!r} has shape {stack.shape}, but cutouts "
-                    f"of size {self.size} need {len(self.size)} last axes that all outputs share, "
+                    f"{self._bands.path(group.number)}: {name!r} has shape {stack.shape}, but "
+                    f"cutouts of size {self.size} need {axes} last axes that all outputs share, "
                     f"and the first has {layout.first.shape}. Select images on one pixel grid."
                 )
-        return shape
-
-    def _cuts(self, layout: Layout) -> dict[str, Cut]:
-        cuts = {}
-        for name, stack in layout.stacks.items():
-            box = stack.shape[: -len(self.size)] + self.size
-            cuts[name] = Cut(box, box, slice(len(box) - len(self.size), len(box)))
+            box = stack.shape[:-axes] + self.size
+            cuts[name] = Cut(box, box, slice(len(box) - axes, len(box)))
         return cuts
 
     def _centers(
@@ -259,10 +238,8 @@ class FitsCutoutDataset(SampleDataset):
                 shape = np.shape(batch.column(self.outputs[0]))
                 batch.assign("valid", None, np.broadcast_to(True, shape))
         if len(left):
-            unread = np.full(len(indices), -1)
-            unread[left] = mosaics[left]
-            batch.each_group(
-                unread, lambda n, at: n < 0 or self._read_mosaic(n, corners, at, batch)
+            self._stacks.each_group(
+                mosaics, left, lambda it, at: self._read_mosaic(it, corners[at], at, batch), batch
             )
         if at_edges:
             moved[left] = corners[left]
@@ -273,21 +250,20 @@ class FitsCutoutDataset(SampleDataset):
             batch.assign("file", None, self._first_files[mosaics])
             batch.assign("corner_yx", None, corners)
 
-    def _read_mosaic(self, mosaic: int, corners: Ints, positions: Ints, batch: Batch) -> None:
+    def _read_mosaic(self, group: Group, corners: Ints, positions: Ints, batch: Batch) -> None:
         """The general way, which reads any mosaic, and explains what is wrong with one."""
-        with Group(self._bands, mosaic) as group:
-            layout = self._stacks.layout(group)
-            same_shape = list(self._cut_shape(mosaic, layout)) == self._shapes[mosaic].tolist()
-            if not same_shape or (self._on_sky and layout.wcs != self._wcs[mosaic]):
-                raise DataError(
-                    f"{self._bands.path(mosaic)}: its shape or WCS has changed since the cutouts "
-                    "were placed. Make the dataset again."
-                )
-            cuts, own = self._cuts(layout), corners[positions]
-            if not self._gather.knows(mosaic):
-                self._gather.learn(mosaic, self._stacks.parts(group, layout, cuts))
-            for name, stack in layout.stacks.items():
-                self._stacks.read(group, name, stack, cuts[name], own, positions, batch)
+        layout, mosaic = self._stacks.layout(group), group.number
+        same_shape = list(layout.first.shape[-len(self.size) :]) == self._shapes[mosaic].tolist()
+        if not same_shape or (self._on_sky and layout.wcs != self._wcs[mosaic]):
+            raise DataError(
+                f"{self._bands.path(mosaic)}: its shape or WCS has changed since the cutouts were "
+                "placed. Make the dataset again."
+            )
+        cuts = self._cuts(group, layout)
+        if not self._gather.knows(mosaic):
+            self._gather.learn(mosaic, self._stacks.parts(group, layout, cuts))
+        for name, stack in layout.stacks.items():
+            self._stacks.read(group, name, stack, cuts[name], corners, positions, batch)
         if self._valid:
             box = cuts[self.outputs[0]].box
             valid = np.empty((len(positions), len(layout.first.images), math.prod(box)), bool)

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..core.batch import Batch
-from ..core.dataset import logger
 from ..core.errors import DataError
 from ..core.gather import Gather
 from ..core.held import HeldFiles
@@ -60,18 +58,12 @@ class ObjectReader:
 
     def count_planes(self, groups: Ints, skip: bool) -> dict[str, str]:
         """Set `counts`. Returns the files that were skipped, each with its error."""
-        skipped = {}
-        for number in groups.tolist():
-            try:
-                with Group(self._bands, number) as group:
-                    leading = self._leading(number, self._stacks.layout(group))
-                self.counts[number] = math.prod(leading)
-            except DataError as error:
-                if not skip:
-                    raise
-                logger.warning("Skipping a cube: %s", error)
-                self.counts[number], skipped[self._bands.path(number)] = 0, str(error)
-        return skipped
+
+        def count(group: Group) -> int:
+            return math.prod(self._leading(group.number, self._stacks.layout(group)))
+
+        self.counts[groups] = 0
+        return self._stacks.survey(groups, count, self.counts.__setitem__, skip)
 
     def _leading(self, number: int, layout: Layout) -> tuple[int, ...]:
         """The axes that number the planes. Each output has them all, or none."""
@@ -89,19 +81,18 @@ class ObjectReader:
     def read(self, groups: Ints, planes: Ints, batch: Batch) -> None:
         """Put plane ``planes[k]`` of group ``groups[k]`` at position ``k``."""
         if self._small:
-            groups = np.where(self._read_in_bulk(groups, batch), -1, groups)
+            left = self._read_in_bulk(groups, batch)
         elif self._axes is not None and not self._keywords:
-            if not len(left := self._gather.read(batch, groups, planes[:, None].copy())):
-                return
-            groups, unread = np.full_like(groups, -1), groups[left]
-            groups[left] = unread
-
-        def read(number: int, positions: Ints) -> None:
-            if number >= 0:
-                with Group(self._bands, number) as group:
-                    self._read_group(group, planes[positions], positions, batch)
-
-        batch.each_group(groups, read)
+            left = self._gather.read(batch, groups, planes[:, None].copy())
+        else:
+            left = np.arange(len(groups))
+        if len(left):
+            self._stacks.each_group(
+                groups,
+                left,
+                lambda group, at: self._read_group(group, planes[at], at, batch),
+                batch,
+            )
 
     def _read_group(self, group: Group, planes: Ints, positions: Ints, batch: Batch) -> None:
         layout, nbytes = self._stacks.layout(group), 0
@@ -135,15 +126,15 @@ class ObjectReader:
         for name, keyword in self._in(band).items():
             batch.assign(name, positions, [keyword.read(file)] * len(positions))
 
-    def _read_in_bulk(self, groups: Ints, batch: Batch) -> NDArray[np.bool_] | bool:
-        """Read the groups that lack no file, a band at a time. Returns which need no more."""
-        members = self._bands.members.take(groups, 0).T
+    def _read_in_bulk(self, groups: Ints, batch: Batch) -> Ints:
+        """Read the groups that lack no file, a band at a time. Returns the positions left."""
+        members, every = self._bands.members.take(groups, 0).T, np.arange(len(groups))
         chosen = np.flatnonzero(done := members.min(0) >= 0)
         parts = [Batch(len(chosen), batch.threads, skip=True) for _ in self._readers]
         for reader, indices, part in zip(self._readers, members, parts if len(chosen) else []):
             reader.read(indices[chosen], part)
         if not len(chosen) or any(part.errors for part in parts):
-            return False
+            return every
 
         def bands_of(name: str) -> list[Any]:
             return [parts[k % len(parts)].column(f"{name}\0{k}") for k in range(len(members))]
@@ -153,17 +144,17 @@ class ObjectReader:
             done[chosen[k]] = self._stacks.known_to_agree(checksums[k].tolist())
         for name in self._bands.selectors:
             if not _alike(columns := bands_of(name)):
-                return False
+                return every
             block = batch.block(name, (len(columns), *columns[0].shape[1:]), columns[0].dtype)
             if block is None:
-                return False
+                return every
             for band, column in enumerate(columns):
                 block[chosen, band] = column
             nbytes += block[0].nbytes
         for name in self._keywords:
             batch.assign(name, chosen, parts[0].column(name))
         self._small = nbytes <= _SMALL_BYTES
-        return done
+        return every[~done]
 
 
 def _alike(columns: list[Any]) -> bool:

@@ -1,14 +1,15 @@
 """Reading boxes of a group's images into a batch, with its bands as channels."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ..core import buffers
+from ..core import buffers, threads
 from ..core.batch import Batch
 from ..core.boxes import Boxes
+from ..core.dataset import logger
 from ..core.errors import DataError, UsageError
 from ..core.gather import Part
 from ..core.source import Stamp, address
@@ -19,6 +20,7 @@ from .hdus import FitsFile, Hdu
 from .kept import Kept
 from .pixels import Image
 
+T = TypeVar("T")
 Fill = float | Mapping[str, float]
 Shape = tuple[int, ...]
 
@@ -141,6 +143,56 @@ class Stacks:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_layouts": {}}
+
+    def survey(
+        self,
+        numbers: Ints,
+        look: Callable[[Group], T],
+        note: Callable[[int, T], object],
+        skip: bool,
+    ) -> dict[str, str]:
+        """``look`` at each group, many at once if they are remote, then ``note`` each in order.
+
+        Returns:
+            With ``skip``, the first file of each group that failed, and its error.
+        """
+        at_once = threads.WAITING_THREADS if self.bands.files.remote else 1
+        found, skipped = dict[int, T | DataError](), {}
+
+        def attempt(number: int) -> None:
+            try:
+                with Group(self.bands, number) as group:
+                    found[number] = look(group)
+            except DataError as error:
+                found[number] = error
+
+        for k, number in enumerate(numbers.tolist()):
+            if k % at_once == 0:
+                threads.run(attempt, numbers[k : k + at_once].tolist(), at_once)
+            try:
+                if isinstance(result := found.pop(number), DataError):
+                    raise result
+                note(number, result)
+            except DataError as error:
+                if not skip:
+                    raise
+                logger.warning("Skipping a file: %s", error)
+                skipped[self.bands.path(number)] = str(error)
+        return skipped
+
+    def each_group(
+        self, numbers: Ints, positions: Ints, read: Callable[[Group, Ints], object], batch: Batch
+    ) -> None:
+        """Open the groups of the samples at ``positions``, and ``read`` each one's positions."""
+
+        def opened(number: int, own: Ints) -> None:
+            if number >= 0:
+                with Group(self.bands, number) as group:
+                    read(group, own)
+
+        wanted = np.full(len(numbers), -1)
+        wanted[positions] = numbers[positions]
+        batch.each_group(wanted, opened)
 
     def layout(self, group: Group) -> Layout:
         """A group's layout, made again if a file has changed."""
