@@ -201,19 +201,38 @@ loading("TIFF", 2, 1, 4096, 4096, 1, 16, wall=True)
 loading("tiled TIFF", 1, 1, 4096, 4096, 1, 16, wall=True)
 
 
-@row("images", "load JPEGs of 30 to 90 pixels a side, ragged batches of 256")
-def ragged(folder):
+def ragged(form, folder):
+    suffix, encode, _ = FORMS[form]
+
     def write(folder):
         for k, size in enumerate(np.random.default_rng(0).integers(30, 91, (1024, 2)).tolist()):
-            (folder / f"{k:04}.jpg").write_bytes(FORMS["JPEG"][1](scene(k, *size)))
+            (folder / f"{k:04}.{suffix}").write_bytes(encode(scene(k, *size)))
 
-    paths = sorted(once(folder, write).glob("*.jpg"))
+    paths = sorted(once(folder, write).glob(f"*.{suffix}"))
     peers = {
         name: epoch(Files(paths, decode), 256, collate_fn=list)
-        for name, decode in decoders("JPEG", gray=False).items()
+        for name, decode in decoders(form, gray=False).items()
     }
     ours = epoch(sl.ImageDataset(paths, threads=1), 256, collate_fn=sl.Collate(ragged=["image"]))
     return Race(ours, peers, samples=len(paths))
+
+
+for form in "JPEG", "TIFF", "BMP":
+    name = f"load {form}s of 30 to 90 pixels a side, ragged batches of 256"
+    row("images", name)(functools.partial(ragged, form))
+
+
+@row("images", "load 375x500 palette PNG masks as indices, batches of 16")
+def masks(folder):
+    def write(folder):
+        for k in range(32):
+            mask = Image.fromarray(scene(k, 47, 63, 1) // 40).resize((500, 375), Image.NEAREST)
+            mask.putpalette(bytes(range(256)) * 3)
+            mask.save(folder / f"{k:02}.png")
+
+    paths = sorted(once(folder, write).glob("*.png"))
+    pillow = epoch(Files(paths, decoders("PNG", gray=True)["Pillow"]), 16)
+    return Race(epoch(sl.ImageDataset(paths, color="index", threads=1), 16), {"Pillow": pillow})
 
 
 @row("images", "load a 16-bit TIFF stack, 200x256x256")

@@ -1,3 +1,4 @@
+import io
 import itertools
 import pickle
 import zlib
@@ -11,7 +12,6 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
-from torch_sciload.images.decoder import Decoder
 from torch_sciload.transforms import convert_color
 
 RGB = noise((19, 21, 3))
@@ -135,11 +135,7 @@ def test_only_the_first_frame_of_an_animation_is_read_and_only_when_asked():
     "options", [{}, {"color": "bgr", "dtype": "float32"}, {"color": "any", "threads": 2}]
 )
 @pytest.mark.parametrize("shape", [(19, 21), (19, 21, 3), (150, 161, 3)])
-def test_files_of_one_form_are_read_together_and_others_are_noticed(
-    tmp_path, monkeypatch, shape, options
-):
-    calls, general = [], Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda *a: calls.append(1) or general(*a))
+def test_files_are_read_together_as_they_are_alone(tmp_path, shape, options):
     pictures = [noise(shape, seed=seed) for seed in range(6)]
     pictures.append(noise((shape[1], shape[0], *shape[2:])))  # as many bytes, in another shape
     *sets, odd = (lossless(pixels) | {"a.jpg": pillow(pixels, "JPEG")} for pixels in pictures)
@@ -148,11 +144,7 @@ def test_files_of_one_form_are_read_together_and_others_are_noticed(
         expected = [decode(data, **options) for data in files]
         paths = save(tmp_path, {f"{k}{name}": data for k, data in enumerate(files)})
         dataset = sl.ImageDataset(paths, **options)
-        dataset.__getitems__([0, 1])
-        calls.clear()
         found = [sample["image"] for sample in dataset.__getitems__(range(8))]
-        quick = name not in ("lzma.tif", "bigtiff.tif", "a.jp2", "a.webp", "a.bmp")
-        assert not quick or len(calls) <= 2, name
         for images in found, sl.decode_images(files, **options):
             for image, pixels in zip(images, expected, strict=True):
                 same(image, pixels, name)
@@ -200,6 +192,7 @@ def test_remote_files_match_local_ones(tmp_path):
         ({"pages": []}, "pages is"),
         ({"channels": 1.5}, "channels is"),
         ({"dtype": "int64"}, "rescale=False"),
+        ({"dtype": "int32"}, "rescale=False"),
         ({"encoded": ["a.png"]}, "use ImageDataset"),
         ({"encoded": []}, "empty"),
         ({"encoded": [b""]}, "it is empty"),
@@ -209,3 +202,70 @@ def test_remote_files_match_local_ones(tmp_path):
 def test_wrong_arguments_are_named(arguments, message):
     with pytest.raises(sl.SciloadError, match=message):
         sl.decode_images(**{"encoded": [pillow(RGB, "PNG")], **arguments})
+
+
+@pytest.mark.parametrize("sampling", ["444", "422", "420", "440", "411"])
+def test_jpeg_colours_are_libjpegs_at_every_size(sampling):
+    sizes = [*itertools.product([1, 2, 7, 15, 16, 17, 33, 50], [1, 4, 5, 6, 17, 63, 64, 65, 130])]
+    pictures = [noise((*size, 3), seed=seed) for seed, size in enumerate([*sizes, (700, 901)])]
+    files = [imagecodecs.jpeg8_encode(pixels, 95, subsampling=sampling) for pixels in pictures]
+    files += [pillow(pixels, "JPEG", progressive=True) for pixels in pictures]
+    files += [pillow(pixels, "JPEG", keep_rgb=True) for pixels in pictures]
+    for image, data in zip(sl.decode_images(files), files, strict=True):
+        same(image, planes(np.asarray(Image.open(io.BytesIO(data)))))
+
+
+def indexed(indices, kind, colours=200, **options):
+    image = Image.fromarray(indices)
+    image.putpalette(noise((colours, 3)).tobytes())
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("colours", [2, 4, 13, 200])
+def test_a_mask_gives_its_indices_and_is_never_rescaled(colours):
+    indices = noise((19, 21)) % colours
+    files = [indexed(indices, kind, colours) for kind in ("PNG", "TIFF", "BMP")]
+    files.append(indexed(indices, "PNG", colours, transparency=1))
+    for data in files:
+        same(decode(data), planes(np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))))
+    files += [pillow(indices, kind) for kind in ("PNG", "BMP")]
+    files += [pnm(indices, colours), tiff(indices, photometric="miniswhite")]
+    files += [tiff(indices > 0), pillow(indices > 0, "PNG")] * (colours == 2)
+    for dtype in "uint8", "int32", "int64", "float32":
+        for mask in sl.decode_images(files, color="index", dtype=dtype):
+            same(mask, indices[None].astype(dtype))
+    with pytest.raises(sl.DataError, match="no indices"):
+        decode(pillow(RGB, "PNG"), color="index")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_image_is_paired_with_its_own_mask(tmp_path, workers):
+    ids = {name: noise((19, 21), np.uint16, k) for k, name in enumerate(["c1", "c10", "c2"])}
+    save(tmp_path, {f"{name}.png": pillow(RGB, "PNG") for name in ids})
+    save(tmp_path, {f"{name}_mask.tif": tiff(mask) for name, mask in ids.items()})
+    dtype = {"image": torch.float32, "mask": torch.int32}
+    options = {"masks": lambda path: path.replace(".png", "_mask.tif"), "dtype": dtype}
+    dataset = pickle.loads(pickle.dumps(sl.ImageDataset(tmp_path / "*.png", **options)))
+    (batch,) = DataLoader(dataset, 3, num_workers=workers)
+    same(batch["mask"][:, 0], np.stack([*ids.values()]).astype(np.int32))
+    same(batch["image"][2], planes(RGB) / np.float32(255))
+
+    save(tmp_path, {"c1_mask.tif": tiff(ids["c1"].T)})
+    with pytest.raises(sl.DataError, match=r"c1_mask.tif.*\(21, 19\).*c1.png"):
+        dataset[0]
+    (tmp_path / "c10_mask.tif").unlink()
+    (batch,) = DataLoader(sl.ImageDataset(tmp_path / "*.png", on_error="skip", **options), 3)
+    same(batch["mask"][:, 0], ids["c2"][None].astype(np.int32))
+    for masks, message in ("masks", "Give a function"), (str, "its own mask"):
+        with pytest.raises(sl.UsageError, match=message):
+            sl.ImageDataset(tmp_path, masks=masks)
+
+
+def test_a_bad_file_among_ragged_ones_leaves_the_others_whole(tmp_path):
+    pictures = [noise((9 + k % 3, 20, 3), seed=k) for k in range(9)]
+    files = {f"{k}.bmp": pillow(pixels, "BMP") for k, pixels in enumerate(pictures)}
+    save(tmp_path, files | {"1.bmp": files["1.bmp"][:-9]})
+    samples = sl.ImageDataset(tmp_path, on_error="skip").__getitems__(range(9))
+    for sample, pixels in zip(samples, pictures[:1] + pictures[2:], strict=True):
+        same(sample["image"], planes(pixels))

@@ -11,14 +11,13 @@ from ..batching.ragged import RaggedBatch
 from ..core import tensors
 from ..core.batch import Batch
 from ..core.errors import BatchError, UsageError
+from ..core.syscalls import Bytes
 from ..core.threads import default_threads
 from ..transforms import mixing
-from .alike import Packed
 from .decoder import MAX_PIXELS, Decoder
-from .encoded import Encoded
+from .kind import U8, Job
+from .opening import in_memory
 from .pages import Pages
-
-_SMALL_BYTES = 1 << 16  # files that are worth joining, for a kernel to go through
 
 
 def decode_images(
@@ -34,16 +33,20 @@ def decode_images(
     max_pixels: int = MAX_PIXELS,
     threads: int | None = None,
 ) -> RaggedBatch:
-    """Decode JPEG, PNG, TIFF, JPEG 2000, BMP, PNM and WebP files into ``(C, H, W)`` tensors.
+    """Decode JPEG, PNG, TIFF, JPEG 2000, BMP, PNM and WebP files.
+
+    Returns a `RaggedBatch` of ``(C, H, W)`` tensors. If they have one size, ``stack()`` joins them.
 
     Args:
         encoded: Each file's contents, as ``bytes`` or a 1-D uint8 array or tensor. The format is
             told from them.
         color: "rgb", "bgr" and "ycbcr" give 3 channels and "gray" 1, whatever a file holds.
-            "any" gives its own channels, with palettes expanded.
+            "any" gives its own channels, with palettes expanded. "index" gives a mask's one
+            channel of palette indices or gray levels, which are never rescaled.
         dtype: None keeps the stored values, so all files must have one dtype. Otherwise unsigned
-            samples are rescaled from their bit depth to the dtype's range, 0 to 1 for a float.
-            Signed and float samples keep their values.
+            samples are rescaled from their bit depth to the dtype's range, 0 to 1 for a float;
+            integers of 32 bits or more need ``rescale=False``. Signed and float samples keep
+            their values.
         orient: Whether to turn images as their orientation tags say.
         pages: For TIFF stacks: an index, or a list or "all", which give ``(C, pages, H, W)``.
         device: Where the result goes. Codecs run on the CPU, and conversions on this device.
@@ -69,7 +72,10 @@ def decode_images(
     if not files:
         raise UsageError("encoded is empty. Give at least one image.")
     batch = Batch(len(files), threads or default_threads())
-    left = _decode(decoder, files, batch)
+    decoder.decode(
+        Job(in_memory(files), batch.threads, None), "Image {} of the batch".format, batch
+    )
+    left = list(map(decoder.deferred.get, range(len(files))))
     column = batch.column("image")
     if not isinstance(column, list) and left.count(left[0]) == len(left):
         return RaggedBatch(_finish(torch.from_numpy(column), left[0], kind, target))
@@ -92,27 +98,6 @@ def decode_images(
     return RaggedBatch(images)
 
 
-def _decode(decoder: Decoder, files: list[memoryview], batch: Batch) -> list[mixing.Mix | None]:
-    """Fill the batch, and return what is left to do to each image."""
-    left: list[mixing.Mix | None] = [None] * len(files)
-
-    def decode(k: int) -> None:
-        left[k] = decoder.decode(Encoded(files[k]), f"Image {k} of the batch", batch, k).deferred
-
-    others: Sequence[int] | None = None
-    if len(files) > 4 and sum(map(len, files)) < len(files) * _SMALL_BYTES / batch.threads:
-        decode(0)
-        decode(1)
-        others, left[2:] = range(2, len(files)), left[1:2] * (len(files) - 2)
-        if decoder.known is not None:
-            data = np.frombuffer(bytearray().join(files), np.uint8)
-            starts = np.cumsum([0, *map(len, files)])
-            packed = Packed(data, starts, np.arange(len(files)), paths=False)
-            others = decoder.decode_alike(packed, batch, 2)
-    batch.each(decode, others)
-    return left
-
-
 def _finish(
     images: Tensor, mix: mixing.Mix | None, dtype: torch.dtype | None, device: torch.device
 ) -> Tensor:
@@ -120,13 +105,12 @@ def _finish(
     return images.to(dtype or images.dtype) if mix is None else mixing.apply(images, mix)
 
 
-def _view(file: Any, position: int) -> memoryview:
+def _view(file: Any, position: int) -> Bytes:
     try:
         contents: Any = file.numpy(force=True) if isinstance(file, Tensor) else file
         view = memoryview(contents)
         if view.itemsize == view.ndim == 1:
-            view = view.cast("B") if view.contiguous and len(view) else memoryview(view.tobytes())
-            return view.toreadonly()
+            return np.frombuffer(view.toreadonly() if view.contiguous else view.tobytes(), U8)
     except TypeError:
         pass
     raise UsageError(

@@ -1,51 +1,50 @@
-"""From encoded files to their places in a batch: choose pages, decode, turn, convert."""
+"""From the rows of files to their places in a batch: scan, choose pages, read, convert."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import functools
+import struct
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numba.core.errors import NumbaError
 
-from ..core import threads
+from ..core import threads as pool
 from ..core.batch import Batch
 from ..core.dataset import check_choice
-from ..core.errors import DataError, SciloadError, UsageError
+from ..core.errors import DataError, UsageError
+from ..core.files import FileList
+from ..core.source import address
+from ..core.syscalls import Ints
 from ..transforms import mixing
-from . import alike, bitmaps, jpeg, jpeg2000, png, tiff, webp
-from .encoded import Damaged, Encoded
+from . import bmp, jpeg, jpeg2000, opening, png, pnm, table, tiff, webp
+from .columns import AT, FORMAT, FRAMES, HEIGHT, KEY, ORIENTATION, POSITION, SIZE, TARGET, WIDTH
+from .kind import DECODE_COST, Array, Job, shares
 from .pages import PageChoice, Pages, indices
-from .picture import U8, Array, Form, Picture, Unsupported, scratch
-from .steps import Steps, Wanted, plan
+from .steps import COLORS, Steps, Wanted
+from .table import Damaged, Unreadable, Unsupported, grouped
 
 MAX_PIXELS = 1 << 29
 _FREE_PAGES = 8  # a volume may have this many times the pixels of a page
-_GROUP_BYTES = 1 << 19  # pictures are decoded this much at a time, to be converted in the cache
-_MOST_ALIKE_BYTES = 4 << 20  # beyond this, Python's share of the time is nothing
-_FORMATS: list[tuple[str, bytes, Callable[[Encoded], Iterable[Picture]]]] = [
-    ("JPEG", rb"\xff\xd8\xff", jpeg.pictures),
-    ("PNG", rb"\x89PNG\r\n\x1a\n", png.pictures),
-    ("TIFF", rb"II[*+]\0|MM\0[*+]", tiff.pictures),
-    ("JPEG 2000", rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", jpeg2000.pictures),
-    ("BMP", rb"BM", bitmaps.bmp),
-    ("PNM", rb"P[1-6][\s#]", bitmaps.pnm),
-    ("WebP", rb"RIFF....WEBP", webp.pictures),
-]
-_MAGIC = re.compile(b"|".join(b"(%b)" % magic for _, magic, _ in _FORMATS), re.DOTALL)
-
-
-class Known(NamedTuple):
-    """A form that files have had, and what was done with them."""
-
-    form: Form
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    steps: Steps
+_CHUNK_BYTES = 1 << 19  # images are decoded this much at a time, to be converted in the cache
+_FRAMES_AND_SEVERAL = struct.Struct(f"{8 * FRAMES}x2q").unpack_from  # of a key
+# Each has a NAME, `scan(rows)` to fill rows from headers, and `kind(key)` to say what they mean.
+_FORMATS = {
+    table.JPEG: jpeg,
+    table.PNG: png,
+    table.TIFF: tiff,
+    table.JPEG_2000: jpeg2000,
+    table.BMP: bmp,
+    table.PNM: pnm,
+    table.WEBP: webp,
+}
 
 
 class Decoder:
-    """The options of `decode_images`, checked once. Threads may share it."""
+    """The options of `decode_images`, checked once. Threads may share it.
+
+    Attributes:
+        deferred: With ``defer``, what is left to do to the image at each position.
+    """
 
     def __init__(
         self,
@@ -57,144 +56,158 @@ class Decoder:
         rescale: bool,
         max_pixels: int,
         defer: bool = False,
+        output: str = "image",
     ) -> None:
-        check_choice("color", color, mixing.TARGETS)
+        check_choice("color", color, COLORS)
         if not isinstance(max_pixels, int | float | np.integer) or not max_pixels >= 1:
             raise UsageError(f"max_pixels is {max_pixels!r}. Give a number, 1 or more.")
-        self._pages = PageChoice(pages)
-        self._wanted = Wanted(color, dtype, indices("channels", channels), rescale, defer)
-        self._orient, self._max_pixels = orient, max_pixels
-        self._last_shape: tuple[int, ...] = ()
-        self.known: Known | None = None
+        self._pages, self._max_pixels = PageChoice(pages), max_pixels
+        picks = indices("channels", channels)
+        self._wanted = Wanted(color, dtype, picks, bool(orient), bool(rescale), defer)
+        self._output, self._cost = output, pool.PIECE_BYTES  # of the last image, in bytes copied
+        self.deferred: dict[int, mixing.Mix] = {}
 
-    def decode(self, encoded: Encoded, name: str, batch: Batch, position: int) -> Steps:
-        """Put a file in a batch as ``"image"``."""
-        if (magic := _MAGIC.match(encoded.head)) is None:
-            found = (
-                f"it starts with {bytes(encoded.head[:12])!r}" if encoded.size else "it is empty"
-            )
-            raise DataError(
-                f"{name}: this is not an image: {found}. Give one of "
-                f"{', '.join(kind for kind, _, _ in _FORMATS)}."
-            )
-        kind, _, pictures = _FORMATS[(magic.lastindex or 0) - 1]
+    def read(self, files: FileList, indices: Ints, batch: Batch) -> None:
+        """Decode the file at each index."""
+
+        def decode(job: Job) -> None:
+            self.decode(job, lambda position: files[indices[position]], batch)
+
+        opening.from_files(files, indices, batch, self._cost, decode)
+
+    def decode(self, job: Job, name: Callable[[int], str], batch: Batch) -> None:
+        """Put files in a batch, or fail them by the ``name`` of their position."""
+        rows, threads, source = job
         try:
-            return self._decode(self._pages.choose(pictures(encoded)), batch, position)
-        except (Unsupported, UsageError) as error:
-            raise DataError(f"{name}: {error}") from None
-        except (SciloadError, MemoryError, NumbaError):
+            table.identify(rows)
+            for _, files in grouped(rows, 1):
+                if (form := _FORMATS.get(files.item(0, FORMAT))) is None:
+                    raise _not_an_image(files[0])
+                form.scan(files)
+                for key, alike in grouped(files, KEY):
+                    self._decode(key, Job(alike, threads, source), batch)
+            return
+        except (Unreadable, MemoryError, NumbaError):
             raise
         except Exception as error:  # codecs raise errors of many kinds
-            cause = str(error) if isinstance(error, Damaged) else f"{type(error).__name__}: {error}"
-            raise DataError(
-                f"{name}: this {kind} file is damaged or truncated, or of a form that no codec "
-                f"here reads: {cause.rstrip('.')}. Get a whole copy of it, or save it again."
-            ) from error
+            if len(rows) == 1:
+                position = int(rows[0, POSITION])
+                return batch.fail([position], _explained(error, rows[0], name(position)))
+        for k in range(len(rows)):  # to find which of them are bad
+            self.decode(Job(rows[k : k + 1], threads, source), name, batch)
 
-    def decode_alike(self, files: alike.Packed, batch: Batch, first: int = 0) -> Sequence[int]:
-        """Decode the files from ``first`` that have the `known` form. Returns the others."""
-        known, positions = self.known, range(first, batch.size)
-        if known is None or not positions:
-            return positions
-        form, shape, dtype, steps = known
-        pieces = len(threads.split(batch.threads, len(positions) * form.cost, batch.threads))
-        if len(positions) < pieces:  # each picture is worth sharing among threads
-            return positions
-        block = batch.block("image", (steps.channels, *steps.size(shape)), steps.dtype)
-        if block is None:
-            return positions
-        direct = steps.as_stored and form.strides[1:] == block.strides[2:]
-        direct = direct and (shape[0] == 1 or form.strides[0] == block.strides[1])
-        count = -(-len(positions) // (1 if pieces == 1 else 2 * pieces))
-        if form.decode or not direct:
-            count = min(count, -(-_GROUP_BYTES // form.nbytes))
-        others: list[int] = []
+    def _decode(self, key: bytes, job: Job, batch: Batch) -> None:
+        """Decode files that share a key."""
+        rows, threads, source = job
+        choice, (frames, several) = self._pages, _FRAMES_AND_SEVERAL(key)
+        if frames > 1:
+            choice.check_frames(frames)
+        if several or not choice.takes_single:
+            for row in rows:
+                pages = tiff.pages(row, choice) if several else row[None].take(choice.among(1), 0)
+                self._decode_pages(Job(pages, threads, source), batch)
+            return
+        steps = _steps(key, self._wanted)
+        height, width, first = self._measure(rows, steps, 1)
+        shape, area = steps.shape(height, width), height * width
+        if len(rows) == 1:
+            return steps.decode(
+                job, area, batch.slot(self._output, first, shape, steps.dtype)[None]
+            )
+        block = None if first < 0 else batch.block(self._output, shape, steps.dtype)
+        outs = self._room(rows, steps, batch) if block is None else block[first:][: len(rows)]
+        chunks, at_once = _chunks(job, area * steps.pixel_bytes, steps.direct and not steps.mix)
+        pool.run(lambda chunk: steps.decode(chunk[0], area, outs[chunk[1]]), chunks, at_once)
 
-        def read(start: int) -> None:
-            out = block[start : start + count]
-            raw = out.reshape(len(out), -1).view(U8) if direct else scratch((len(out), form.nbytes))
-            done = alike.read(files, slice(start, start + count), form, raw)
-            if not direct and any(done):  # the rest are overwritten later
-                strides = form.nbytes, *form.strides
-                steps.apply(np.ndarray((len(out), *shape), dtype, raw, form.start, strides), out)
-            others.extend(start + k for k in range(len(done)) if not done[k])
+    def _room(self, rows: Ints, steps: Steps, batch: Batch) -> list[Array]:
+        """An array in the batch for each image."""
+        shapes = list(map(steps.shape, rows[:, HEIGHT].tolist(), rows[:, WIDTH].tolist()))
+        positions, dtype = rows[:, POSITION].tolist(), steps.dtype
+        return [batch.slot(self._output, k, shape, dtype) for k, shape in zip(positions, shapes)]
 
-        threads.run(read, positions[::count], pieces)
-        if len(others) == len(positions):
-            self.known = None
-        return sorted(others)
+    def _decode_pages(self, job: Job, batch: Batch) -> None:
+        """Decode the chosen pages of one file."""
+        pages, threads, source = job
+        table.spread(pages, TARGET, 0, 1)  # for now, each page's number
+        groups = [(_steps(key, self._wanted), rows) for key, rows in grouped(pages, KEY)]
+        first = groups[0][0]
+        expected = first.describe(pages[0])
+        for steps, rows in groups:
+            height, width, _ = self._measure(rows, steps, len(pages))
+            odd = (rows[:, HEIGHT] != rows[0, HEIGHT]) | (rows[:, WIDTH] != rows[0, WIDTH])
+            for row in rows[0], rows[odd.argmax()]:
+                if steps.describe(row) != expected:
+                    raise Unsupported(
+                        f"its pages differ: of those chosen, number {row[TARGET]} is "
+                        f"{steps.describe(row)} and the first is {expected}. Choose pages that are "
+                        "alike with pages=."
+                    )
+        channels, *size = steps.shape(height, width)
+        shape, area = (channels, *[len(pages)] * self._pages.volume, *size), height * width
+        out = batch.slot(self._output, int(pages[0, POSITION]), shape, first.dtype)[None]
+        planes = first.planes_for(out)
+        for steps, rows in groups:
+            rows[:, TARGET] = rows[:, TARGET] * (area * planes.itemsize) + address(planes)
+            apart = len(pages) * area * (len(steps.picks) > 1)
+            direct = steps.direct and not apart
+            chunks, at_once = _chunks(Job(rows, threads, source), area * steps.pixel_bytes, direct)
+            read = functools.partial(steps.read, area=area, apart=apart)
+            pool.run(read, [chunk for chunk, _ in chunks], at_once)
+        first.convert(planes, out, threads)
 
-    def _decode(self, pages: list[Picture], batch: Batch, position: int) -> Steps:
-        first = pages[0]
-        self._check_size(first, len(pages) * first.depth)
-        steps = self._steps(first)
-        if len(pages) > 1:
-            self._decode_pages(pages, steps, batch, position)
-            return steps
-        height, width = steps.size(first.shape)
-        size = (first.depth, height // first.depth) if self._pages.volume else (height,)
-        out = batch.slot("image", position, (steps.channels, *size, width), steps.dtype)
-        out = out.reshape(-1, height, width) if self._pages.volume else out
-        _fill(first, steps, out, batch.threads if batch.size < 2 * batch.threads else 1)
-        if position < 2 and self.known is None and not self._pages.volume:
-            self._learn(first, steps)
-        return steps
-
-    def _check_size(self, picture: Picture, pages: int) -> None:
-        channels, height, width = picture.shape
-        height, most = height // picture.depth, self._max_pixels
-        if min(picture.shape) < 1:
-            raise Damaged(f"its size is {width} by {height} by {channels}")
+    def _measure(self, rows: Ints, steps: Steps, pages: int) -> tuple[int, int, int]:
+        """`table.measure`, for images that are within the limits."""
+        height, width, first = table.measure(rows)
+        channels, most = steps.kind.channels, self._max_pixels
         if height * width * max(4, channels) * max(_FREE_PAGES, pages) > 4 * _FREE_PAGES * most:
             raise Unsupported(
                 f"{pages:,} page(s) of {width:,} by {height:,} pixels and {channels} channel(s) "
                 f"pass the limit of {most:,} pixels for a page, and {_FREE_PAGES} times that for a "
                 "volume. If the file is sound, raise max_pixels=."
             )
-
-    def _steps(self, page: Picture) -> Steps:
-        turn = page.orientation if self._orient else 1
-        return plan(page.space, page.shape[0], page.dtype, page.white, turn, self._wanted)
-
-    def _learn(self, picture: Picture, steps: Steps) -> None:
-        """Keep a picture's form, if the last that was seen had its shape."""
-        repeated, self._last_shape = picture.shape == self._last_shape, picture.shape
-        safe = steps.mix is None or steps.table is not None  # for a row that was left unread
-        form = picture.form() if repeated and safe and picture.form else None
-        if form is not None and max(form.nbytes, form.room // 8) <= _MOST_ALIKE_BYTES:
-            self.known = Known(form, picture.shape, picture.dtype, steps)
-
-    def _decode_pages(self, pages: list[Picture], steps: Steps, batch: Batch, at: int) -> None:
-        def describe(page: Picture) -> tuple[Any, ...]:
-            shape = page.shape[0], *self._steps(page).size(page.shape)
-            return page.space, shape, page.dtype, page.white
-
-        expected = describe(pages[0])
-        for k, page in enumerate(pages):
-            if (found := describe(page)) != expected:
-                words = "{} {} of {} (white at {})".format
-                raise Unsupported(
-                    f"its pages differ: of those chosen, number {k} is {words(*found)} and the "
-                    f"first is {words(*expected)}. Choose pages that are alike with pages=."
-                )
-        size = expected[1][1:]
-        volume = batch.slot("image", at, (steps.channels, len(pages), *size), steps.dtype)
-
-        def fill(k: int) -> None:
-            out = volume[:, k] if len(volume) == 1 else scratch((len(volume), *size), steps.dtype)
-            _fill(pages[k], self._steps(pages[k]), out, 1)
-            if len(volume) > 1:
-                volume[:, k] = out
-
-        threads.run(fill, range(len(pages)), batch.threads)
+        self._cost = height * width * steps.pixel_bytes * pages * DECODE_COST
+        if steps.deferred:
+            self.deferred.update(dict.fromkeys(rows[:, POSITION].tolist(), steps.deferred))
+        return height, width, first
 
 
-def _fill(picture: Picture, steps: Steps, out: Array, threads: int) -> None:
-    pixels = picture.read(out if steps.as_stored else None, threads)
-    if pixels is not out:
-        if pixels.shape != picture.shape or pixels.dtype != picture.dtype:
-            raise Damaged(
-                f"its header gives {picture.shape} of {picture.dtype}, but its pixels are "
-                f"{pixels.shape} of {pixels.dtype}"
-            )
-        steps.apply(pixels[None], out[None], threads)
+@functools.lru_cache(256)
+def _steps(key: bytes, wanted: Wanted) -> Steps:
+    numbers = np.frombuffer(key, np.int64).tolist()
+    return Steps(_FORMATS[numbers[FORMAT]].kind(numbers), numbers[ORIENTATION], wanted)
+
+
+def _chunks(job: Job, nbytes: int, direct: bool) -> tuple[list[tuple[Job, slice]], int]:
+    """Cut up a job on images of ``nbytes``. Also returns how many chunks to do at once."""
+    rows, threads, source = job
+    at_once = shares(len(rows) * nbytes * DECODE_COST, threads)
+    count = -(-len(rows) // (1 if at_once == 1 else 2 * at_once))
+    count = count if direct else min(count, -(-_CHUNK_BYTES // nbytes))
+    each = threads if len(rows) < 2 * threads else 1
+    pieces = (slice(k, k + count) for k in range(0, len(rows), count))
+    return [(Job(rows[piece], each, source), piece) for piece in pieces], at_once
+
+
+def _not_an_image(row: Ints) -> Unsupported:
+    head = table.part(row, 0, min(12, row[SIZE])).tobytes()
+    return Unsupported(
+        f"this is not an image: {f'it starts with {head!r}' if head else 'it is empty'}. Give one "
+        f"of {', '.join(form.NAME for form in _FORMATS.values())}."
+    )
+
+
+def _explained(error: Exception, row: Ints, name: str) -> DataError:
+    """An error as the user should see it."""
+    if isinstance(error, Unsupported | UsageError):
+        return DataError(f"{name}: {error}")
+    if isinstance(error, DataError):
+        return error
+    cause = str(error) if isinstance(error, Damaged) else f"{type(error).__name__}: {error}"
+    place = f" (at byte {row[AT]:,}, in a file of {row[SIZE]:,})" if row[AT] else ""
+    explained = DataError(
+        f"{name}: this {_FORMATS[row[FORMAT]].NAME} file is damaged or truncated, or of a form "
+        f"that no codec here reads: {cause.rstrip('.')}{place}. Get a whole copy of it, or save it "
+        "again."
+    )
+    explained.__cause__ = error
+    return explained

@@ -1,90 +1,97 @@
 """JPEG, by libjpeg-turbo."""
 
-import functools
 import re
-import struct
+from typing import Any
 
 import imagecodecs
 import numpy as np
-import simplejpeg
 
-from .encoded import Damaged, Encoded
-from .picture import (
-    COPY,
-    DECODE_COST,
-    MOST_HEADER_BYTES,
-    U8,
-    U16,
-    Array,
-    Form,
-    Picture,
-    channels_first,
-    scratch,
-    stretched,
-)
-from .tags import exif_orientation
+from ..core.jit import array_at, kernel
+from ..core.syscalls import Bytes, Ints
+from . import libjpeg
+from .columns import BITS, CHANNELS, HEAD, HEIGHT, ORIENTATION, OWN_KEY, SAMPLES, SIZE, START, WIDTH
+from .kind import U8, U16, Array, Job, Kind, Row, one_by_one
+from .table import Damaged, memory, number
+from .tags import EXIF, exif_orientation
 
-_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+NAME = "JPEG"
+_LOSSLESS = OWN_KEY
 _APP1, _SCAN = 0xE1, 0xDA
 _SPACES = {1: "gray", 3: "rgb", 4: "cmyk"}
-_MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _END = re.compile(rb"\xff\xd9")
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 
 
-def pictures(encoded: Encoded) -> list[Picture]:
-    """The file's one picture."""
-    data, at, marker, orientation = encoded.whole(), 2, 0, 1
-    while marker not in _FRAMES:
-        if marker == _SCAN or (found := _MARKER.search(data, at)) is None:
-            raise Damaged("it has no frame header")
-        marker, start = found[1][0], found.end()
-        at = start + int.from_bytes(found[2]) - 2
-        if marker == _APP1 and data[start : start + 4] == b"Exif" and orientation == 1:
-            orientation = exif_orientation(data[start:at])
-    lossless = marker & 3 == 3
-    bits, height, width, channels = struct.unpack_from(">BHHB", data, start)
-    space, white = _SPACES[channels], (1 << bits) - 1
-
-    def read(out: Array | None, threads: int) -> Array:
-        pixels = None
-        if bits == 8 and not lossless:
-            room = scratch((height, width, channels))
-            try:
-                pixels = _decode(space, data, room)
-            except ValueError as error:
-                if _is_damage(str(error), data, at):
-                    raise
-        if pixels is None:  # this decoder takes more forms, but passes over damage
-            if not _END.search(data, at):
-                raise Damaged("it has no end marker")
-            wanted = None if channels == 1 or lossless else space.upper()
-            pixels = stretched(imagecodecs.jpeg8_decode(data, outcolorspace=wanted), white)
-        # As Adobe's programs began, CMYK is stored inverted.
-        return channels_first(np.subtract(white, pixels) if space == "cmyk" else pixels)
-
-    def form() -> Form | None:
-        if bits != 8 or lossless or space == "cmyk" or at > MOST_HEADER_BYTES:
-            return None
-        numbers, size = np.array([0, 0, *data[:at]]), height * width * channels
-        strides, decode = (1, width * channels, channels), functools.partial(_decode, space)
-        room, cost = size + 2 * MOST_HEADER_BYTES, size * DECODE_COST
-        return Form(COPY, numbers, size, 0, strides, room, cost, decode)
-
-    shape, dtype = (channels, height, width), U8 if bits <= 8 else U16
-    return [Picture(shape, dtype, space, read, orientation, max(white, 255), 1, form)]
+@kernel
+def scan(rows: Ints) -> None:
+    """Read each file's markers, up to its frame header."""
+    for row in rows:
+        at, start, marker = 2, 0, 0
+        while marker >> 4 != 0xC or marker in (0xC4, 0xC8, 0xCC):
+            if marker == _SCAN or at + 4 > row[SIZE]:
+                raise Damaged("it has no frame header")
+            marker = number(row, at, 2, True) - 0xFF00
+            if not (0xC0 <= marker < 0xD0 or _SCAN <= marker < 0xFF):  # stray bytes
+                at, marker = at + 1, 0
+                continue
+            start, at = at + 4, at + 2 + number(row, at + 2, 2, True)
+            if marker == _APP1 and row[ORIENTATION] < 2 and number(row, start, 4, True) == EXIF:
+                row[ORIENTATION] = exif_orientation(row, start, at)
+        row[BITS], row[CHANNELS] = number(row, start, 1, True), number(row, start + 5, 1, True)
+        row[HEIGHT], row[WIDTH] = number(row, start + 1, 2, True), number(row, start + 3, 2, True)
+        row[_LOSSLESS], row[START] = marker & 3 == 3, at
 
 
-def _decode(space: str, data: Array | memoryview, out: Array) -> Array:
-    """Unlike imagecodecs, simplejpeg raises when libjpeg finds damage."""
-    return simplejpeg.decode_jpeg(data, space, buffer=out, strict=True)
+def kind(key: Row) -> Kind:
+    """What a key means."""
+    bits, channels, lossless = key[BITS], key[CHANNELS], key[_LOSSLESS]
+    if channels not in _SPACES or not 1 < bits <= 16:
+        raise Damaged(f"it has {channels} channels of {bits} bits")
+    read = _read if bits == 8 and not lossless else _read_rare
+    return Kind(channels, U8 if bits <= 8 else U16, _SPACES[channels], read, 1, (1 << bits) - 1)
 
 
-def _is_damage(complaint: str, data: memoryview, scan: int) -> bool:
-    """Whether libjpeg's complaint is about the pixels, not an oddity that cameras write."""
+def _read(kind: Kind, job: Job) -> None:
+    rows, spare = job.rows, libjpeg.room_for(max(job.rows[:, WIDTH].tolist()))
+    while (failed := _decode(rows, spare)) >= 0:
+        row = rows[failed].tolist()
+        check(libjpeg.complaint(spare), memory(row[HEAD], row[SIZE]), row[START])
+        _read_rare(kind, job._replace(rows=rows[failed : failed + 1]))
+        rows = rows[failed + 1 :]
+
+
+@kernel
+def _decode(rows: Ints, room: Bytes) -> int:
+    """Returns the first row that fails, or -1."""
+    for k, row in enumerate(rows):
+        shape = row[CHANNELS], row[HEIGHT], row[WIDTH]
+        if not libjpeg.decode(row[HEAD], row[SIZE], shape, row[SAMPLES], room):
+            return k
+        inks = array_at(row[SAMPLES], (shape[0] == 4) * 4 * shape[1] * shape[2], np.uint8)
+        for i in range(len(inks)):  # as Adobe's programs began, CMYK is stored inverted
+            inks[i] = ~inks[i]
+    return -1
+
+
+@one_by_one
+def _read_rare(data: Any, out: Array, row: Row) -> Array:
+    """This decoder takes more forms, but passes over damage."""
+    if not _END.search(data, row[START]):
+        raise Damaged("it has no end marker")
+    wanted = None if row[CHANNELS] == 1 or row[_LOSSLESS] else _SPACES[row[CHANNELS]].upper()
+    pixels = imagecodecs.jpeg8_decode(data, outcolorspace=wanted)
+    pixels = (1 << row[BITS]) - 1 - pixels if row[CHANNELS] == 4 else pixels
+    return pixels if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+
+
+def check(complaint: str, data: Any, scan: int) -> None:
+    """Raise if libjpeg's complaint is about the pixels, not an oddity that cameras write."""
     if (stray := _STRAY.search(complaint)) is None:
-        return re.search("corrupt|premature|inconsistent", complaint, re.IGNORECASE) is not None
-    if stray[2] != "d9":
-        return "d0" <= stray[2] <= "d7"
-    end = _END.search(data, scan)  # zeros before the end are padding; other bytes were pixels
-    return end is None or any(data[end.start() - int(stray[1]) : end.start()])
+        damage = re.search("corrupt|premature|inconsistent", complaint, re.IGNORECASE) is not None
+    elif stray[2] != "d9":
+        damage = "d0" <= stray[2] <= "d7"
+    else:
+        end = _END.search(data, scan)  # zeros before the end are padding; other bytes were pixels
+        damage = end is None or any(data[end.start() - int(stray[1]) : end.start()])
+    if damage:
+        raise Damaged(complaint)

@@ -5,40 +5,55 @@ import struct
 import imagecodecs
 import numpy as np
 
-from .encoded import Damaged, Encoded, View
-from .picture import SPACES, Array, Picture, channels_first, stretched
+from ..core.syscalls import Ints
+from .columns import BITS, CHANNELS, HEAD, HEIGHT, OWN_KEY, SIZE, WIDTH
+from .kind import SPACES, Job, Kind, Row, store
+from .table import Damaged, memory
 
+NAME = "JPEG 2000"
+_SIGNED, _INKS = OWN_KEY, OWN_KEY + 1
 _CMYK = b"\x01\0\0\0\0\0\x0c"  # a colour box that names this space
 
 
-def pictures(encoded: Encoded) -> list[Picture]:
-    """The file's one picture."""
-    data = encoded.whole()
-    boxes = {b"jp2c": data} if data[0] == 0xFF else _boxes(data)
-    stream, header = boxes[b"jp2c"], _boxes(boxes.get(b"jp2h", data[:0]))
-    if not bytes(stream[-64:]).rstrip(b"\0").endswith(b"\xff\xd9"):
-        raise Damaged("it has no end marker")
-    right, bottom, left, top, channels, depth = struct.unpack_from(">4I16xHB", stream, 8)
-    if palette := header.get(b"pclr"):
-        channels, depth = palette[2], palette[3]
-    bits, signed = (depth & 0x7F) + 1, depth >> 7
+def scan(rows: Ints) -> None:
+    """Read each file's header. The codec is so slow that Python's share is nothing."""
+    for row in rows:
+        data = memory(int(row[HEAD]), int(row[SIZE]))
+        boxes = {b"jp2c": data} if data[0] == 0xFF else _boxes(data)
+        stream, header = boxes[b"jp2c"], _boxes(boxes.get(b"jp2h", data[:0]))
+        if not bytes(stream[-64:]).rstrip(b"\0").endswith(b"\xff\xd9"):
+            raise Damaged("it has no end marker")
+        right, bottom, left, top, channels, depth = struct.unpack_from(">4I16xHB", stream, 8)
+        if palette := header.get(b"pclr"):
+            channels, depth = palette[2], palette[3]
+        row[HEIGHT], row[WIDTH], row[CHANNELS] = (
+            max(0, bottom - top),
+            max(0, right - left),
+            channels,
+        )
+        row[BITS], row[_SIGNED] = (depth & 0x7F) + 1, depth >> 7
+        row[_INKS] = header.get(b"colr") == _CMYK
+
+
+def kind(key: Row) -> Kind:
+    """What a key means."""
+    channels, bits, signed = key[CHANNELS], key[BITS], key[_SIGNED]
     dtype = np.dtype(f"{'ui'[signed]}{1 if bits <= 8 else 2 if bits <= 16 else 4}")
-    white = None if signed else (1 << bits) - 1
-    space = SPACES.get(channels, "any")
-    if header.get(b"colr") == _CMYK:
-        space = {4: "cmyk", 5: "cmyk_alpha"}.get(channels, "any")
-
-    def read(out: Array | None, threads: int) -> Array:
-        pixels = imagecodecs.jpeg2k_decode(data, planar=True, numthreads=threads)
-        return stretched(channels_first(pixels) if pixels.ndim == 2 else pixels, white or 255)
-
-    shape = channels, bottom - top, right - left
-    return [Picture(shape, dtype, space, read, 1, white and max(white, 255))]
+    space = ({4: "cmyk", 5: "cmyk_alpha"} if key[_INKS] else SPACES).get(channels, "any")
+    return Kind(channels, dtype, space, _read, 1, None if signed else (1 << bits) - 1)
 
 
-def _boxes(data: memoryview) -> dict[bytes, View]:
+def _read(kind: Kind, job: Job) -> None:
+    for row in job.rows.tolist():
+        data = memory(row[HEAD], row[SIZE])
+        store(
+            imagecodecs.jpeg2k_decode(data, planar=True, numthreads=job.threads), kind.samples(row)
+        )
+
+
+def _boxes(data: memoryview) -> dict[bytes, memoryview]:
     """The contents of the first box of each type, up to the codestream."""
-    boxes: dict[bytes, View] = {}
+    boxes: dict[bytes, memoryview] = {}
     while len(data) >= 8 and b"jp2c" not in boxes:
         (size, name), start = struct.unpack_from(">I4s", data), 8
         if size == 1:

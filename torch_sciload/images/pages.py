@@ -1,44 +1,43 @@
 """Which of a file's pages make a sample."""
 
-import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from ..core.errors import UsageError
-from .picture import Picture, Unsupported
+from .table import Unsupported
 
 Pages = int | Sequence[int] | Literal["all"] | None
 
 
 class PageChoice:
-    """A ``pages`` argument. ``volume`` tells whether it gives samples an axis of pages."""
+    """A ``pages`` argument.
+
+    Attributes:
+        volume: Whether it gives samples an axis of pages.
+        takes_single: Whether a file of one page is simply that image.
+        stop: How many pages it needs to look at, if not all.
+    """
 
     def __init__(self, pages: Pages) -> None:
         self._all = isinstance(pages, str) and pages == "all"
         self._wanted = wanted = None if self._all else indices("pages", pages)
-        self._stop = max(wanted) + 1 if wanted and min(wanted) >= 0 else None
-        self.volume = self._all or np.ndim(pages) > 0  # type: ignore[arg-type]
+        self.stop = max(wanted) + 1 if wanted and min(wanted) >= 0 else None
+        self.volume = self._all or (pages is not None and np.ndim(pages) > 0)  # type: ignore[arg-type]
+        self.takes_single = not self.volume and wanted in (None, (0,), (-1,))
 
-    def choose(self, pictures: Iterable[Picture]) -> list[Picture]:
-        """The pages asked for, each as a picture or all as one. Later pages are not looked at."""
-        rest = iter(pictures)
-        first = next(rest)
-        if first.frames > 1 and self._wanted != (0,):
+    def check_frames(self, frames: int) -> None:
+        """Raise for an animation, unless its first frame was asked for."""
+        if frames > 1 and self._wanted != (0,):
             raise Unsupported(
-                f"it has {first.frames} frames, of which only the first can be read. Pass "
-                "pages=0, or save the frames as a TIFF stack."
+                f"it has {frames} frames, of which only the first can be read. Pass pages=0, or "
+                "save the frames as a TIFF stack."
             )
-        if self._wanted == (0,):
-            return [first]
-        if first.stack and (stack := first.stack(self._stop)):
-            return [stack.take(self._among(stack.pages))]
-        found = [first, *itertools.islice(rest, self._stop and self._stop - 1)]
-        return [found[page] for page in self._among(len(found))]
 
-    def _among(self, count: int) -> Sequence[int]:
+    def among(self, count: int) -> Sequence[int]:
+        """The pages to take, of ``count``."""
         if self._wanted is None and count > 1 and not self._all:
             raise Unsupported(
                 f"it has {count} pages. Pass pages= an index, a list of them, or 'all'."

@@ -1,76 +1,109 @@
-"""From pixels as codecs give them to one contiguous plane for each channel."""
+"""From samples as codecs give them to one upright plane for each channel."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..core.jit import address_of, array_at, kernel
-from .encoded import Damaged
-from .picture import U8, U16, Array, scratch
+from ..core.syscalls import Bytes, Ints
+from .columns import HEIGHT, ORIENTATION, SAMPLES, TARGET, WIDTH
 
-# EXIF and TIFF orientations: the steps along rows and columns, after a transposition for 5 to 8.
-_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (1, -1), 7: (-1, -1), 8: (-1, 1)}
-_FORWARD, _BACKWARD = (0, 1, 2), (2, 1, 0)
-
-
-def upright(pixels: Array, orientation: int) -> Array:
-    """A view of ``(N, C, H, W)`` pixels, turned as an orientation tag from 2 to 8 says."""
-    down, across = _STEPS[orientation]
-    return (pixels.swapaxes(2, 3) if orientation > 4 else pixels)[..., ::down, ::across]
+_RGB_AND_BGR = (0, 1, 2), (2, 1, 0)
+_RUN, _TILE = 4096, 64  # how many pixels stay in the cache: in a row, and along a square's side
 
 
-def copy_planes(pixels: Array, picks: tuple[int, ...], out: Array, rows: slice) -> None:
-    """Some rows of ``out[:] = pixels[:, picks]``, for a contiguous ``out`` of the same dtype."""
-    size, (image, apart, row, step) = pixels.itemsize, pixels.strides
-    if picks in (_FORWARD, _BACKWARD) and abs(apart) == size <= 2 and step in (3 * size, 4 * size):
-        start, flipped = pixels[0, 2 * (apart < 0), 0, :1].view(U8), picks == _BACKWARD
-        start.flags.writeable = False  # so that one kernel serves
-        layout, words = (
-            (image, row, step // size, rows.start, rows.stop),
-            out.view((U8, U16)[size - 1]),
-        )
-        _split(start, layout, flipped != (apart < 0), words)
+@kernel
+def allot(rows: Ints, room: Bytes, size: int) -> None:
+    """Give each row ``size`` bytes of ``room`` for its `SAMPLES`; with 0, its `TARGET`."""
+    for k, row in enumerate(rows):
+        row[SAMPLES] = address_of(room) + k * size if size else row[TARGET]
+
+
+@kernel
+def arrange(
+    rows: Ints, picks: Ints, step: int, turn: bool, apart: int, like: Any, part: int, parts: int
+) -> None:
+    """Copy one of ``parts`` of each row's picked samples to its `TARGET`.
+
+    Samples are as wide as those of ``like``. Planes are ``apart`` samples apart; with 0, adjacent.
+    """
+    for row in rows:
+        area = row[HEIGHT] * row[WIDTH]
+        planes = array_at(row[TARGET], (len(picks) - 1) * apart + len(picks) * area, like.dtype)
+        plane, gap = like.itemsize * (area if step == 1 else 1), apart or area
+        if turn and row[ORIENTATION] > 1:
+            for k, pick in enumerate(picks):
+                given = array_at(row[SAMPLES] + pick * plane, area * step, like.dtype)
+                _turn(given, step, row, planes[k * gap :], part, parts)
+            continue
+        first, last = area * part // parts, area * (part + 1) // parts
+        if 3 <= step <= 4 and len(picks) == 3 and (picks[0], picks[1], picks[2]) in _RGB_AND_BGR:
+            given = array_at(row[SAMPLES], area * step, like.dtype)[first * step :]
+            red, blue = planes[picks[0] * gap + first :], planes[picks[2] * gap + first :]
+            _split(given, step, red, planes[gap + first : gap + last], blue)
+            continue
+        for start in range(first, last, _RUN):
+            for k, pick in enumerate(picks):
+                given = array_at(row[SAMPLES] + pick * plane, area * step, like.dtype)
+                deal(
+                    given[start * step :],
+                    step,
+                    planes[k * gap + start :][: min(_RUN, last - start)],
+                )
+
+
+@kernel
+def _split(given: Any, step: int, first: Any, second: Any, third: Any) -> None:
+    """`deal` three samples of each pixel at once, which is twice as quick."""
+    if step == 3:
+        for i in range(len(second)):
+            first[i], second[i], third[i] = given[3 * i], given[3 * i + 1], given[3 * i + 2]
     else:
-        for k, channel in enumerate(picks):
-            out[:, k, rows] = pixels[:, channel, rows]
+        for i in range(len(second)):
+            first[i], second[i], third[i] = given[4 * i], given[4 * i + 1], given[4 * i + 2]
 
 
 @kernel
-def _split(start: Any, layout: tuple[int, ...], flipped: bool, out: Any) -> None:
-    """Deal out the first three samples of each pixel. A constant step lets loops use vectors."""
-    image, stride, step, top, bottom = layout
-    width, area = out.shape[3], out.shape[2] * out.shape[3]
-    joined = max(1, bottom - top) if stride == step * width * out.itemsize else 1  # with no gaps
-    count = joined * width
-    for n in range(len(out)):
-        planes = array_at(address_of(out[n]), 3 * area, out.dtype)
-        for y in range(top, bottom, joined):
-            row = array_at(address_of(start) + n * image + y * stride, step * count, out.dtype)
-            first, second = planes[2 * area * flipped + y * width :], planes[area + y * width :]
-            third = planes[2 * area * (1 - flipped) + y * width :]
-            if step == 3:
-                for x in range(count):
-                    first[x], second[x], third[x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
-            else:
-                for x in range(count):
-                    first[x], second[x], third[x] = row[4 * x], row[4 * x + 1], row[4 * x + 2]
-
-
-def expand_palette(indices: Array, palette: Array, out: Array | None) -> Array:
-    """The ``(C, H, W)`` colours of ``(H, W)`` indices into a ``(C, colours)`` uint8 palette."""
-    if indices.dtype.kind != "u" or indices.max() >= palette.shape[1]:
-        raise Damaged(f"a pixel has colour {indices.max()}, but the palette has {palette.shape[1]}")
-    out = scratch((len(palette), *indices.shape)) if out is None else out
-    _look_up(
-        np.require(indices, None, ["C", "W"]).ravel(), palette.copy(), out.reshape(len(out), -1)
-    )
-    return out
+def deal(given: Any, step: int, to: Any) -> None:
+    """Take every ``step``-th sample. A constant step lets a loop use vectors."""
+    if step == 1:
+        for i in range(len(to)):
+            to[i] = given[i]
+    elif step == 3:
+        for i in range(len(to)):
+            to[i] = given[3 * i]
+    elif step == 4:
+        for i in range(len(to)):
+            to[i] = given[4 * i]
+    else:
+        for i in range(len(to)):
+            to[i] = given[np.uint64(step * i)]
 
 
 @kernel
-def _look_up(indices: NDArray[Any], palette: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
-    for channel in range(len(out)):
-        colours, plane = palette[channel], out[channel]
-        for i in range(len(indices)):
-            plane[i] = colours[indices[i]]
+def _turn(given: Any, step: int, row: Ints, plane: Any, part: int, parts: int) -> None:
+    """Write a plane as EXIF's and TIFF's orientations, 2 to 8, say to show it."""
+    height, width, down, across, origin = row[HEIGHT], row[WIDTH], step * row[WIDTH], step, 0
+    if row[ORIENTATION] in (3, 4, 6, 7):
+        origin, down = (height - 1) * down, -down
+    if row[ORIENTATION] in (2, 3, 7, 8):
+        origin, across = origin + (width - 1) * across, -across
+    if row[ORIENTATION] > 4:
+        height, width, down, across = width, height, across, down
+    bottom = height * (part + 1) // parts
+    for top in range(height * part // parts, bottom, _TILE):
+        for left in range(0, width, _TILE):
+            for y in range(top, min(top + _TILE, bottom)):
+                to, at = plane[y * width + left :], origin + y * down + left * across
+                for x in range(min(_TILE, width - left)):
+                    to[x] = given[np.uint64(at + x * across)]
+
+
+@kernel
+def remove_ink(images: Bytes) -> None:
+    """Make the first three of each image's flat planes of CMYK into red, green and blue."""
+    for planes in images:
+        black = planes[3]
+        for plane in planes[:3]:
+            for i in range(len(plane)):
+                plane[i] = np.uint16((255 - plane[i]) * (255 - black[i]) + 127) // 255

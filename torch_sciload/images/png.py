@@ -1,8 +1,8 @@
-"""PNG. The usual forms are inflated by libdeflate and unfiltered here; libpng reads the rest."""
+"""PNG. The usual forms are inflated by libdeflate and unfiltered here; libraries read the rest."""
 
 import ctypes
+import io
 import logging
-import struct
 import zlib
 from typing import Any
 
@@ -12,30 +12,37 @@ from imagecodecs import _deflate
 from numba import types
 
 from ..core.inflate import NO_ROOM, inflate
-from ..core.jit import address_of, array_at, copy_bytes, kernel
+from ..core.jit import address_of, array_at, kernel
 from ..core.syscalls import Bytes, Ints, external, swap_in_place
-from .encoded import HEAD, SIZE, Damaged, Encoded, integer, locate
-from .picture import (
-    DECODE_COST,
-    PNG,
-    SPACES,
-    U8,
-    U16,
-    Array,
-    Form,
-    Picture,
-    channels_first,
-    scratch,
+from .columns import (
+    AT,
+    BITS,
+    CHANNELS,
+    FRAMES,
+    HEAD,
+    HEIGHT,
+    ODD,
+    ORIENTATION,
+    OWN,
+    OWN_KEY,
+    SAMPLES,
+    SIZE,
+    START,
+    WIDTH,
 )
-from .planes import expand_palette
+from .kind import SPACES, U8, U16, Array, Job, Kind, Row, one_by_one, room
+from .opening import in_memory
+from .table import Damaged, fetch, number, part
 from .tags import exif_orientation
 
-_INDEXED = 3
-_SAMPLES = {0: 1, 2: 3, _INDEXED: 1, 4: 2, 6: 4}  # by colour type
-_IDAT, _IEND, *_NAMES = map(int.from_bytes, b"IDAT IEND PLTE tRNS eXIf acTL".split())
-_NOTED = np.array(_NAMES)
-_PROFILE = np.frombuffer(b"Raw profile type exif\0", U8)  # ImageMagick keeps EXIF as text
-_HEADER_BYTES = 33  # the signature and IHDR
+NAME = "PNG"
+_TYPE, _INTERLACED, _KEYED = range(OWN_KEY, OWN_KEY + 3)
+_PALETTE, _ALPHAS, _PROFILE = range(OWN, OWN + 3)  # where those chunks are
+_INDEXED, _SAMPLES = 3, (1, 0, 3, 1, 2, 0, 4)  # a colour type, and the samples of each
+_IHDR, _IDAT, _IEND, _PLTE, _TRNS, _EXIF, _ACTL = map(
+    int.from_bytes, b"IHDR IDAT IEND PLTE tRNS eXIf acTL".split()
+)
+_PROFILE_NAME = np.frombuffer(b"Raw profile type exif\0", U8)  # ImageMagick keeps EXIF as text
 _crc32 = external(
     "crc32",
     ctypes.CDLL(_deflate.__file__).libdeflate_crc32,
@@ -46,110 +53,159 @@ _crc32 = external(
 logging.getLogger("imagecodecs").addFilter(lambda note: "Interlace han" not in note.getMessage())
 
 
-def pictures(encoded: Encoded) -> list[Picture]:
-    """The file's one picture."""
-    data, packed, places = encoded.whole(), scratch((encoded.size,)), np.zeros(5, np.int64)
-    if (size := _gather(np.frombuffer(data, U8), packed, places)) < 0:
-        raise Damaged(f"the chunk at byte {-size:,} is cut short or fails its checksum")
-    palette, key, exif, animation, profile = (
-        data[at + 8 : at + 8 + int.from_bytes(data[at : at + 4])] if at else None
-        for at in places.tolist()
-    )
-    name, width, height, bits, kind, rest = struct.unpack_from(">4sIIBB3s", data, 12)
-    if name != b"IHDR" or kind not in _SAMPLES:
-        raise Damaged("it does not start with a valid header")
-    samples, dtype = _SAMPLES[kind], U16 if bits == 16 else U8
-    keyed = key is not None and kind <= _INDEXED
-    channels, step = (3 if kind == _INDEXED else samples) + keyed, samples * dtype.itemsize
-    usual = not (any(rest) or keyed) and bits in (8, 16 if kind != _INDEXED else 8)
-    nbytes = height * width * step
-
-    def read(out: Array | None, threads: int) -> Array:
-        if usual:
-            direct = out if channels == 1 else None
-            pixels = scratch((height, width, samples), dtype) if direct is None else direct
-            rows, filtered = pixels.reshape(-1).view(U8), scratch((nbytes + height,))
-            numbers = np.array([height, step, dtype.itemsize])
-            if (result := _unpack(packed[:size], numbers, filtered, rows, places)) == 0:
-                if kind != _INDEXED:
-                    return pixels if direct is not None else channels_first(pixels)
-                colours = np.frombuffer(palette or b"", U8).reshape(-1, 3).T
-                return expand_palette(pixels[..., 0], colours, out)
-            if result != NO_ROOM:  # bytes after the last row do no harm
-                raise Damaged("its pixels cannot be decompressed")
-        return channels_first(imagecodecs.png_decode(data))
-
-    def form() -> Form:
-        numbers = np.array([height, step, dtype.itemsize, *data[:_HEADER_BYTES]])
-        strides, room = (dtype.itemsize, width * step, step), 4 * (nbytes + height) + (1 << 15)
-        return Form(PNG, numbers, nbytes, 0, strides, room, nbytes * DECODE_COST)
-
-    exif = exif or (profile and _profile_exif(profile))
-    orientation = exif_orientation(exif) if exif else 1
-    frames = int.from_bytes(animation[:4]) if animation else 1
-    plain = usual and kind != _INDEXED and not places[1:].any()
-    shape, space = (channels, height, width), SPACES[channels]
-    return [Picture(shape, dtype, space, read, orientation, None, frames, form if plain else None)]
+def scan(rows: Ints) -> None:
+    """Read and verify each file's chunks."""
+    if _scan(rows):
+        for row in rows:
+            if row[_PROFILE] and not row[ORIENTATION]:
+                row[ORIENTATION] = _profile_orientation(_chunk(row, _PROFILE))
 
 
-def _profile_exif(chunk: memoryview) -> memoryview | None:
-    """The EXIF in a text chunk: compressed or not, a name, a length and then hexadecimal."""
-    text = bytes(chunk[len(_PROFILE) :])
+@kernel
+def _scan(rows: Ints) -> bool:
+    """Returns whether any file has a `_PROFILE`."""
+    profiles = False
+    for row in rows:
+        form = number(row, 25, 1, True)
+        sound = number(row, 4, 4, True) == 0x0D0A1A0A and number(row, 12, 4, True) == _IHDR
+        if not sound or form >= len(_SAMPLES) or not _SAMPLES[form]:
+            raise Damaged("it does not start with a valid header")
+        row[WIDTH], row[HEIGHT] = number(row, 16, 4, True), number(row, 20, 4, True)
+        row[BITS], row[_INTERLACED] = number(row, 24, 1, True), number(row, 26, 3, True)
+        row[_TYPE], row[CHANNELS], at, name = form, _SAMPLES[form], 8, 0
+        while name != _IEND:
+            size, name = number(row, at, 4, True), number(row, at + 4, 4, True)
+            checksum = number(row, at + 8 + size, 4, True)
+            needed = not name >> 24 & 32 or name in (_TRNS, _EXIF, _ACTL)  # a capital letter
+            if needed and _crc32(0, row[HEAD] + at + 4, size + 4) != checksum:
+                row[AT] = at
+                raise Damaged("a chunk fails its checksum")
+            if name == _IDAT:
+                row[START] = row[START] or at
+            elif name == _PLTE:
+                row[_PALETTE] = at
+            elif name == _TRNS:
+                row[_ALPHAS], row[_KEYED] = at, form <= _INDEXED
+            elif name == _EXIF:
+                row[ORIENTATION] = exif_orientation(row, at + 8, at + 8 + size)
+            elif name == _ACTL:
+                row[FRAMES] = number(row, at + 8, 4, True)
+            elif size >= len(_PROFILE_NAME):
+                same = True
+                for k, byte in enumerate(_PROFILE_NAME):
+                    same = same and number(row, at + 8 + k, 1, True) == byte
+                row[_PROFILE], profiles = at if same else row[_PROFILE], profiles or same
+            at += 12 + size
+    return profiles
+
+
+def _chunk(row: Ints, column: int) -> Bytes:
+    at = row[column]
+    return part(row, at + 8, number(row, at, 4, True) if at else 0)
+
+
+def _profile_orientation(chunk: Bytes) -> int:
+    """From EXIF in a text chunk: compressed or not, a name, a length and then hexadecimal."""
+    text = chunk[len(_PROFILE_NAME) :].tobytes()
     try:
         text = zlib.decompressobj().decompress(text[1:], 1 << 20) if text[:1] == b"\0" else text
-        return memoryview(bytes.fromhex(b"".join(text.split()[2:]).decode()))
+        exif = np.frombuffer(bytes.fromhex(b"".join(text.split()[2:]).decode()), U8)
     except (ValueError, zlib.error):
-        return None
+        return 0
+    return exif_orientation(in_memory([exif])[0], 0, len(exif))
+
+
+def kind(key: Row) -> Kind:
+    """What a key means."""
+    form, bits, keyed = key[_TYPE], key[BITS], key[_KEYED]
+    if bits not in {0: (1, 2, 4, 8, 16), _INDEXED: (1, 2, 4, 8)}.get(form, (8, 16)):
+        raise Damaged(f"colour type {form} cannot have {bits} bits")
+    if key[_INTERLACED] > 1:
+        raise Damaged("it has an unknown method of compression, filtering or interlacing")
+    if form == _INDEXED:
+        read = _read_rare if key[_INTERLACED] else _read
+        return Kind(1, U8, SPACES[3 + keyed], read, 1, palette=_palette)
+    channels, read = key[CHANNELS] + keyed, _read_rare if key[_INTERLACED] or keyed else _read
+    dtype = U16 if bits == 16 else U8
+    return Kind(channels, dtype, SPACES[channels], read, channels, (1 << bits) - 1)
+
+
+def _palette(row: Ints) -> Bytes:
+    colours = _chunk(row, _PALETTE).reshape(-1, 3)
+    if not row[_KEYED]:
+        return colours
+    alphas = np.append(_chunk(row, _ALPHAS), np.full(len(colours), 255, U8))
+    return np.column_stack([colours, alphas[: len(colours)]])
+
+
+@one_by_one
+def _read_rare(data: Any, out: Array, row: Row) -> Array:
+    if row[_TYPE] == _INDEXED:  # libpng would give colours
+        from PIL.PngImagePlugin import PngImageFile
+
+        with PngImageFile(io.BytesIO(data)) as image:
+            return np.asarray(image)
+    pixels = imagecodecs.png_decode(data)
+    return pixels >> 8 - row[BITS] if row[BITS] < 8 else pixels
+
+
+def _read(kind: Kind, job: Job) -> None:
+    if _unpack(job.rows, room("codec", _room_needed(job.rows))):
+        _read_rare(kind, job._replace(rows=job.rows[job.rows[:, ODD] > 0]))
 
 
 @kernel
-def read_alike(file: Ints, numbers: Ints, room: Bytes, out: Bytes, places: Ints) -> bool:
-    """Read a file if it has the `Form` of ``numbers``."""
-    size, filtered = file[SIZE], len(out) + numbers[0]
-    if size < _HEADER_BYTES or 2 * size + filtered > len(room):
-        return False
-    for k, byte in enumerate(array_at(file[HEAD], _HEADER_BYTES, np.uint8)):
-        if byte != numbers[3 + k]:
-            return False
-    places[:5] = 0
-    start, held = locate(file, 0, size, room)
-    length = _gather(array_at(start, held, np.uint8), room[size:], places)
-    if length < 0 or places[1] or places[2] or places[3] or places[4]:
-        return False
-    packed, rest = room[size : size + length], room[2 * size :]
-    return _unpack(packed, numbers, rest[:filtered], out, places) == 0
+def _line_bytes(row: Ints) -> int:
+    return (row[WIDTH] * row[CHANNELS] * row[BITS] + 7) // 8
 
 
 @kernel
-def _gather(data: Bytes, packed: Bytes, places: Ints) -> int:
-    """Join the compressed pixels, and note where the `_NOTED` chunks and the `_PROFILE` are.
+def _room_needed(rows: Ints) -> int:
+    most = 0
+    for row in rows:
+        most = max(
+            most, 16 + row[SIZE] + (1 + (row[BITS] < 8)) * row[HEIGHT] * (_line_bytes(row) + 1)
+        )
+    return most
 
-    Returns how many bytes were joined, or minus the place of a bad chunk.
-    """
-    at, length = 8, 0
-    while at + 12 <= len(data):
-        size, name = integer(data, at, 4, True), integer(data, at + 4, 4, True)
-        if at + 12 + size > len(data):
-            break
-        needed = not data[at + 4] & 32  # a capital letter
-        for k in range(len(_NOTED)):
-            if name == _NOTED[k]:
-                places[k], needed = at, True
-        same = 0
-        while same < min(size, len(_PROFILE)) and data[at + 8 + same] == _PROFILE[same]:
-            same += 1
-        if same == len(_PROFILE):
-            places[4] = at
-        start = address_of(data) + at
-        if needed and _crc32(0, start + 4, size + 4) != integer(data, at + 8 + size, 4, True):
-            break
-        if name == _IEND:
-            return length
-        if name == _IDAT:
-            copy_bytes(address_of(packed) + length, start + 8, size)
-            length += size
-        at += 12 + size
-    return -at
+
+@kernel
+def _unpack(rows: Ints, room: Bytes) -> bool:
+    """Returns whether any file is `ODD`: it has bytes after its last row, which do no harm."""
+    counts, odd = array_at(address_of(room), 2, np.int64), False
+    for row in rows:
+        at, length, line, bits = row[START] or 8, 0, _line_bytes(row), row[BITS]
+        filtered = room[16 : 16 + row[HEIGHT] * (line + 1)]
+        packed = address_of(filtered) + len(filtered)
+        name = 0
+        while name != _IEND:
+            size, name = number(row, at, 4, True), number(row, at + 4, 4, True)
+            if name == _IDAT:
+                fetch(row, at + 8, size, packed + length)
+                length += size
+            at += 12 + size
+        found = inflate(False, packed, length, address_of(filtered), len(filtered), counts)
+        if found == NO_ROOM:
+            row[ODD] = odd = True
+            continue
+        if found != len(filtered):
+            raise Damaged("its pixels cannot be decompressed")
+        target = packed if bits < 8 else row[SAMPLES]
+        out = array_at(target, row[HEIGHT] * line, np.uint8)
+        _unfilter(filtered, row[HEIGHT], max(1, row[CHANNELS] * bits // 8), out)
+        swap_in_place(target, len(out), bits // 8, 0)
+        for y in range(row[HEIGHT] * (bits < 8)):
+            to = array_at(row[SAMPLES] + y * row[WIDTH], row[WIDTH], np.uint8)
+            _widen(out[y * line :], bits, to)
+    return odd
+
+
+@kernel
+def _widen(given: Bytes, bits: int, to: Bytes) -> None:
+    """Give each sample of 1, 2 or 4 bits a byte."""
+    for x in range(len(to)):
+        at = np.uint64(x * bits)
+        to[x] = given[at >> np.uint64(3)] >> 8 - bits - (x * bits & 7) & (1 << bits) - 1
 
 
 @kernel
@@ -162,18 +218,13 @@ def _paeth(left: Any, up: Any, corner: Any) -> int:
 
 
 @kernel
-def _unpack(packed: Bytes, numbers: Ints, filtered: Bytes, out: Bytes, counts: Ints) -> int:
-    """Inflate, undo each row's filter and make samples native. Returns 0 if all went well."""
-    height, step, size = numbers[0], numbers[1], len(out) // numbers[0]
-    target = address_of(filtered)
-    result = inflate(False, address_of(packed), len(packed), target, len(filtered), counts)
-    if result != len(filtered):
-        return min(result, -1)
+def _unfilter(filtered: Bytes, height: int, step: int, out: Bytes) -> None:
+    size = len(out) // height
     for y in range(height):
         kind, given = filtered[y * (size + 1)], filtered[y * (size + 1) + 1 :]
         row, above = out[y * size :], out[max(y - 1, 0) * size :]
         if kind > 4:
-            return -1
+            raise Damaged("a row has an unknown filter")
         if y == 0:  # the row above it counts as zeros, so it can be its own
             row[:size] = 0
             kind = 1 if kind == 4 else kind
@@ -196,5 +247,3 @@ def _unpack(packed: Bytes, numbers: Ints, filtered: Bytes, out: Bytes, counts: I
             else:
                 for i in range(size - step):
                     to[i] = rest[i] + _paeth(np.int64(row[i]), np.int64(up[i]), np.int64(above[i]))
-    swap_in_place(address_of(out), len(out), numbers[2], 0)
-    return 0

@@ -3,53 +3,63 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
 
 import imagecodecs
 import numpy as np
 
+from ..core.syscalls import Bytes, Ints
 from . import strips
 from . import tags as tag
-from .encoded import Damaged, Encoded
-from .picture import U8, Array, Picture, Stack, Unsupported, channels_first, stretched
-from .planes import expand_palette
-from .tags import Tags, directories
+from .columns import BITS, CHANNELS, HEIGHT, ORIENTATION, SEVERAL, SIZE, START, WIDTH
+from .kind import U8, Job, Kind, Row, store
+from .pages import PageChoice
+from .table import Damaged, Unsupported, part, require
 
-_WHITE_IS_ZERO, _GRAY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+NAME, scan = "TIFF", tag.scan
 MAX_PAGES = 1 << 20
-_THUMBNAIL_OR_MASK = 0b101
+_WHITE_IS_ZERO, _GRAY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _JPEG = (6, 7, 33007, 34892)
+_KINDS = {1: "u", 2: "i", 3: "f", 4: "u", 6: "c"}
 # By photometric interpretation and number of samples.
 _SPACES = {
     **{(kind, 1): "gray" for kind in (_WHITE_IS_ZERO, _GRAY, 4, 32803)},  # mask, sensor mosaic
     **{(kind, 2): "gray_alpha" for kind in (_WHITE_IS_ZERO, _GRAY)},
-    **{(kind, 3): "rgb" for kind in (_RGB, _PALETTE, _YCBCR)},
-    **{(kind, 4): "rgba" for kind in (_RGB, _PALETTE)},
+    (_RGB, 3): "rgb",
+    (_RGB, 4): "rgba",
+    (_YCBCR, 3): "rgb",
+    (_PALETTE, 1): "rgb",
+    (_PALETTE, 2): "rgba",
     (_CMYK, 4): "cmyk",
     (_CMYK, 5): "cmyk_alpha",
 }
 
 
-def pictures(encoded: Encoded) -> Iterator[Picture]:
-    """The pages, without thumbnails and masks. Each is parsed when it is reached."""
-    left_out, count, blocks = None, 0, 0
-    for number, tags in enumerate(directories(encoded), 1):
-        _check_count(number)
-        if tags.number(tag.SUBFILE) & _THUMBNAIL_OR_MASK or tags.number(tag.OLD_SUBFILE) == 2:
-            left_out = left_out or tags
-            continue
-        layout = strips.Layout(tags)
-        if (blocks := blocks + layout.offsets.size + layout.sizes.size) > encoded.size:
-            raise Damaged("it lists more strips or tiles than it has bytes")
-        described = None if count or tags.following else _described(tags, layout)
-        yield _picture(tags, layout, None if count else described or layout)
-        count += 1
-        for page in range(1, len(described.sizes) if described else 0):
-            yield _picture(tags, _take(described or layout, [page]))
-    if not count:
-        if left_out is None:
-            raise Damaged("it has no pages")
-        yield _picture(left_out, strips.Layout(left_out))  # the file is one level of a pyramid
+def pages(first: Ints, choice: PageChoice) -> Ints:
+    """A row for each chosen page. Thumbnails and masks are none; later pages are not looked at."""
+    first[SEVERAL] = 0
+    parts, seen, count = [first[None]], {first[START]}, int(not first[tag.SUBFILE])
+    while parts[-1][-1, tag.FOLLOWING] and count < (choice.stop or math.inf):
+        rows = np.empty((min(256, (choice.stop or 1 << 62) - count), len(first)), np.int64)
+        parts.append(rows := rows[: tag.follow(parts[-1][-1], rows)])
+        seen.update(rows[:, START].tolist())
+        if len(seen) <= rows[-1, tag.NUMBER]:
+            raise Damaged("its chain of pages is a loop")
+        _check_count(len(seen))
+        count += len(rows) - np.count_nonzero(rows[:, tag.SUBFILE])
+    rows = np.concatenate(parts)
+    if count < len(rows):  # with no page at all, the file is one level of a pyramid
+        rows = rows[rows[:, tag.SUBFILE] == 0] if count else rows[:1]
+    if len(rows) > 1 or (described := _described(rows[0])) < 2:
+        return rows.take(choice.among(len(rows)), 0)
+    _check_count(described)
+    offsets, sizes = _list(rows[0], tag.OFFSETS), _list(rows[0], tag.SIZES)
+    if rows[0, tag.COMPRESSION] != 1 or not 0 < sizes.min() <= sizes.max() <= first[SIZE]:
+        raise Damaged(f"it should have {described} pages, but has one")
+    require(first, offsets.min(), min(described * int(sizes.sum()), 1 << 62))
+    chosen = np.array(choice.among(described)) % described
+    rows = rows.repeat(len(chosen), 0)
+    rows[:, tag.SHIFT] = chosen * sizes.sum()
+    return rows
 
 
 def _check_count(pages: int) -> None:
@@ -57,73 +67,60 @@ def _check_count(pages: int) -> None:
         raise Unsupported(f"it passes the limit of {MAX_PAGES:,} pages. Split it into files.")
 
 
-def _described(tags: Tags, layout: strips.Layout) -> strips.Layout | None:
+def _described(row: Ints) -> int:
     """ImageJ and tifffile may write one directory for a stack, and its size in the description."""
-    text, pages = bytes(tags.raw(tag.DESCRIPTION)), 1
+    text = part(row, *row[tag.DESCRIPTION :][:2]).tobytes() if row[tag.DESCRIPTION + 1] else b""
     if text.startswith(b"ImageJ=") and (found := re.search(rb"\nimages=(\d+)", text)):
-        pages = int(found[1])
-    elif text.startswith(b'{"shape"') and b'"truncated": true' in text:
-        pages = math.prod(json.loads(text.rstrip(b"\0"))["shape"]) // math.prod(layout.shape)
-    if pages < 2:
-        return None
-    if layout.compression != 1 or layout.sizes.min() < 1:
-        raise Damaged(f"it should have {pages} pages, but has one")
-    _check_count(pages)
-    layout.check()
-    size = int(layout.sizes.sum())
-    tags.data.require(int(layout.offsets.min()) + pages * size)
-    return layout.at(
-        layout.offsets + size * np.arange(pages)[:, None], layout.sizes.repeat(pages, 0)
-    )
+        return int(found[1])
+    if text.startswith(b'{"shape"') and b'"truncated": true' in text:
+        size = math.prod(row[[CHANNELS, HEIGHT, WIDTH]].tolist())
+        return int(math.prod(json.loads(text.rstrip(b"\0"))["shape"]) // size)
+    return 1
 
 
-def _take(layout: strips.Layout, pages: Sequence[int]) -> strips.Layout:
-    return layout.at(layout.offsets.take(pages, 0), layout.sizes.take(pages, 0))
+def _list(row: Ints, column: int) -> Ints:
+    require(row, 0, row[column + 1])
+    tag.values(row, column, found := np.empty(row[column + 1], np.int64))
+    return found
 
 
-def _picture(tags: Tags, layout: strips.Layout, known: strips.Layout | None = None) -> Picture:
-    """``known`` is given with a file's first page: all the pages that its directory describes."""
-    if tags.number(tag.DEPTH, 1) > 1:
+def kind(key: Row) -> Kind:
+    """What a key means."""
+    channels, bits, meaning = key[CHANNELS], key[BITS], key[tag.PHOTOMETRIC]
+    if key[tag.DEPTH] > 1:
         raise Unsupported("this TIFF has a volume in each page. Save it with a page for a slice.")
-    kind, (channels, height, width) = tags.number(tag.PHOTOMETRIC, _GRAY), layout.shape
-    white = (1 << layout.bits) - 1 if layout.dtype.kind == "u" else None
-    channels += 2 * (kind == _PALETTE)
-    space = _SPACES.get((kind, channels), "any")
-    unnamed = space.endswith("a") and 0 in tags.numbers(tag.EXTRA_SAMPLES)
-    if unnamed or tags.number(tag.INK_SET, 1) != 1:
+    if key[tag.SAMPLE_FORMAT] not in _KINDS or (channels > 1 and key[tag.VARIED]):
+        raise Unsupported("its samples have no one dtype. Save it with plain samples.")
+    if not (0 < channels < 1 << 16 and bits):
+        raise Damaged(f"it has {channels} channels of {bits} bits")
+    size = 1 << max(0, (bits - 1).bit_length() - 3)
+    dtype = np.dtype(f"{_KINDS[key[tag.SAMPLE_FORMAT]]}{size}")
+    white = (1 << bits) - 1 if dtype.kind == "u" else None
+    space, planar = _SPACES.get((meaning, channels), "any"), key[tag.PLANAR] == 2 or channels == 1
+    step = 1 if planar or key[tag.COMPRESSION] == strips.JPEG else channels
+    read = strips.reader(key, dtype)
+    if meaning == _PALETTE:
+        if space == "any" or not white or bits > (16 if channels == 1 else 8):
+            raise Damaged(f"its palette cannot go with {channels} channels of {dtype}")
+        return Kind(channels, dtype, space, read, step, white, _palette)
+    if (space.endswith("a") and key[tag.EXTRA_SAMPLES] == 0) or key[tag.INK_SET] != 1:
         space = "any"  # the extra sample is a band, not alpha
-
-    def read(out: Array | None, threads: int) -> Array:
-        if kind == _YCBCR and layout.compression not in _JPEG:
-            if layout.bits != 8 or tags.orientation() != 1 or tags.following:
-                raise Unsupported("this form of YCbCr TIFF cannot be read. Save it as RGB.")
-            layout.check()
-            return channels_first(imagecodecs.tiff_decode(tags.data.whole(), asrgb=True))[:3]
-        pixels = layout.read(None if kind == _PALETTE else out, threads)
-        if kind == _YCBCR and layout.planar:
+    if meaning == _YCBCR:
+        coded = key[tag.COMPRESSION] in _JPEG
+        if planar if coded else (bits != 8 or key[ORIENTATION] > 1):
             raise Unsupported("this form of YCbCr TIFF cannot be read. Save it as RGB.")
-        if kind == _PALETTE:
-            palette = np.array(tags.numbers(tag.PALETTE)).reshape(3, -1)
-            palette >>= 8 * (palette.max() > 255)  # some writers store 8 bits
-            colours = expand_palette(pixels[0], palette.astype(U8), out if channels == 3 else None)
-            alpha = stretched(pixels[1:], white or 255)
-            return np.concatenate([colours, alpha]) if channels > 3 else colours
-        if kind == _WHITE_IS_ZERO and white:
-            gray = pixels[:1] if space == "gray_alpha" else pixels
-            np.subtract(white, gray, out=gray)
-        return stretched(pixels, white or 255)
+        read, step = (read, step) if coded else (_read_ycbcr, channels)
+    return Kind(channels, dtype, space, read, step, white, negative=meaning == _WHITE_IS_ZERO)
 
-    def stack(most: int | None) -> Stack | None:
-        whole = layout.chain(most or MAX_PAGES + 1) if tags.following else known
-        if whole is None:
-            return None
-        _check_count(len(whole.sizes))
-        return Stack(len(whole.sizes), lambda pages: _picture(tags, _take(whole, pages)))
 
-    dtype, largest = (U8, None) if kind == _PALETTE else (layout.dtype, white and max(white, 255))
-    plain, turn = known and kind not in (_WHITE_IS_ZERO, _PALETTE, _YCBCR), tags.orientation()
-    several = tags.following or known is not layout
-    stacks = plain and several and turn == 1 and (channels == 1 or not layout.planar)
-    shape = channels, height * len(layout.sizes), width
-    quick = layout.form if plain else None, stack if stacks else None
-    return Picture(shape, dtype, space, read, turn, largest, 1, *quick, len(layout.sizes))
+def _palette(row: Ints) -> Bytes:
+    palette = _list(row, tag.PALETTE).reshape(3, -1).T
+    return (palette >> 8 * (palette.max() > 255)).astype(U8)  # some writers store 8 bits
+
+
+def _read_ycbcr(kind: Kind, job: Job) -> None:
+    for row in job.rows:
+        for offset, size in zip(_list(row, tag.OFFSETS), _list(row, tag.SIZES), strict=True):
+            require(row, offset, size)
+        pixels = imagecodecs.tiff_decode(part(row, 0, row[SIZE]), int(row[tag.NUMBER]), asrgb=True)
+        store(pixels[..., :3], kind.samples(row))

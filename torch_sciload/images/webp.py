@@ -1,37 +1,53 @@
 """WebP, by libwebp."""
 
-import struct
+from typing import Any
 
 import imagecodecs
 
-from .encoded import Encoded
-from .picture import SPACES, U8, Array, Picture, channels_first, scratch
+from ..core.jit import kernel
+from ..core.syscalls import Ints
+from .columns import CHANNELS, FRAMES, HEIGHT, ORIENTATION, OWN, WIDTH
+from .kind import SPACES, U8, Array, Kind, Row, one_by_one
+from .table import Damaged, number, require
 from .tags import exif_orientation
 
+NAME = "WebP"
+_END = OWN
+_EXTENDED, _LOSSLESS, _LOSSY = map(int.from_bytes, (b"VP8X", b"VP8L", b"VP8 "))
+_FRAME, _EXIF = map(int.from_bytes, (b"ANMF", b"EXIF"))
 
-def pictures(encoded: Encoded) -> list[Picture]:
-    """The file's one picture."""
-    data = encoded.at(0, 8 + int.from_bytes(encoded.at(4, 4), "little"))
-    chunks, at, frames = {}, 12, 0
-    while at + 8 <= len(data):
-        name, size = struct.unpack_from("<4sI", data, at)
-        chunks[name] = data[at + 8 : at + 8 + size]
-        at, frames = at + 8 + size + size % 2, frames + (name == b"ANMF")
-    if header := chunks.get(b"VP8X"):
-        width, height = (1 + int.from_bytes(header[k : k + 3], "little") for k in (4, 7))
-        alpha = bool(header[0] & 0x10)
-    elif header := chunks.get(b"VP8L"):
-        (word,) = struct.unpack_from("<I", header, 1)
-        width, height, alpha = 1 + (word & 0x3FFF), 1 + (word >> 14 & 0x3FFF), bool(word >> 28 & 1)
-    else:
-        width, height = (size & 0x3FFF for size in struct.unpack_from("<HH", chunks[b"VP8 "], 6))
-        alpha = False
 
-    def read(out: Array | None, threads: int) -> Array:
-        room = scratch((height, width, 4))  # libwebp is quickest with four channels
-        pixels = imagecodecs.webp_decode(data, index=0, hasalpha=True, out=room)
-        return channels_first(pixels)[: 3 + alpha]
+@kernel
+def scan(rows: Ints) -> None:
+    """Read each file's chunks."""
+    for row in rows:
+        at, end, name = 12, 8 + number(row, 4, 4, False), number(row, 12, 4, True)
+        require(row, 0, end)
+        if name == _EXTENDED:
+            width, height = 1 + number(row, 24, 3, False), 1 + number(row, 27, 3, False)
+            alpha = number(row, 20, 1, False) >> 4 & 1
+        elif name == _LOSSLESS:
+            word = number(row, 21, 4, False)
+            width, height, alpha = 1 + (word & 0x3FFF), 1 + (word >> 14 & 0x3FFF), word >> 28 & 1
+        elif name == _LOSSY:
+            word = number(row, 26, 4, False)
+            width, height, alpha = word & 0x3FFF, word >> 16 & 0x3FFF, 0
+        else:
+            raise Damaged("it does not start with a valid header")
+        row[HEIGHT], row[WIDTH], row[CHANNELS], row[_END] = height, width, 3 + alpha, end
+        while at + 8 <= end:
+            name, size = number(row, at, 4, True), number(row, at + 4, 4, False)
+            if name == _EXIF:
+                row[ORIENTATION] = exif_orientation(row, at + 8, at + 8 + size)
+            row[FRAMES] += name == _FRAME
+            at += 8 + size + size % 2
 
-    orientation = exif_orientation(chunks[b"EXIF"]) if b"EXIF" in chunks else 1
-    shape = 3 + alpha, height, width
-    return [Picture(shape, U8, SPACES[3 + alpha], read, orientation, None, max(frames, 1))]
+
+def kind(key: Row) -> Kind:
+    """What a key means. libwebp is quickest with four samples a pixel."""
+    return Kind(key[CHANNELS], U8, SPACES[key[CHANNELS]], one_by_one(_decode), 4)
+
+
+def _decode(data: Any, out: Array, row: Row) -> Array:
+    imagecodecs.webp_decode(data[: row[_END]], index=0, hasalpha=True, out=out)
+    return out
