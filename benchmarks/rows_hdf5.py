@@ -305,12 +305,73 @@ def volumes(folder: Path) -> Race:
     return Race(epoch(ours, 1), {"h5py": epoch(H5pyGroups(paths, ["/"], ["image"]), 1)})
 
 
-@row("hdf5", "Zstandard chunks, through h5py")
-def plugin(folder: Path) -> Race:
+def through_plugin(folder: Path, name: str) -> Race:
     import hdf5plugin
 
-    paths = stacked(folder, "zstd", 1, (1024, *IMAGE), chunks=(1, *IMAGE), **hdf5plugin.Zstd())
-    return race(paths, ["image"], 128)
+    options = {"chunks": (1, *IMAGE), **getattr(hdf5plugin, name)()}
+    return race(stacked(folder, name.lower(), 1, (1024, *IMAGE), **options), ["image"], 128)
+
+
+@row("hdf5", "Zstandard chunks")
+def zstandard(folder: Path) -> Race:
+    return through_plugin(folder, "Zstd")
+
+
+@row("hdf5", "bitshuffle + LZ4 chunks")
+def bitshuffle(folder: Path) -> Race:
+    return through_plugin(folder, "Bitshuffle")
+
+
+@row("hdf5", "Blosc2 chunks, through h5py")
+def blosc2(folder: Path) -> Race:
+    return through_plugin(folder, "Blosc2")
+
+
+@row("hdf5", "16x16 gzip rows and labels, in 200 files")
+def gzipped_stamps(folder: Path) -> Race:
+    paths = stacked(folder, "gzipped stamps", 200, (50, 16, 16), chunks=(1, 16, 16), **GZIP)
+    return race(paths, ["image", "label"], 256)
+
+
+@row("hdf5", "a virtual dataset that joins two files")
+def virtual(folder: Path) -> Race:
+    def write(file: Any, _: int) -> None:
+        layout = h5py.VirtualLayout((2048, *IMAGE), np.float32)
+        for k, path in enumerate(contiguous(folder)):
+            layout[1024 * k : 1024 * (k + 1)] = h5py.VirtualSource(path, "image", (1024, *IMAGE))
+        file.create_virtual_dataset("image", layout)
+
+    return race(files_of(folder, 1, write), ["image"], 128)
+
+
+@row("hdf5", "three members of a compound table")
+def members(folder: Path) -> Race:
+    table = np.zeros(8192, [("id", "i8"), ("z", "f4"), ("unused", "S20"), ("flux", "f4", (6,))])
+    table["id"], table["flux"] = range(len(table)), noise(0, (len(table), 6))
+    paths, names = files_of(folder, 1, lambda file, _: file.update(t=table)), ["id", "z", "flux"]
+
+    class Members(H5pyRows):
+        def __getitem__(self, index: int) -> dict[str, Any]:
+            stored = super().__getitem__(index)["t"]
+            return {name: stored[name] for name in names}
+
+    ours = sl.Hdf5Dataset(paths, {name: ("t", name) for name in names}, threads=1)
+    return Race(epoch(ours, 256), {"h5py": epoch(Members(paths, ["t"]), 256)})
+
+
+@row("hdf5", "cold page cache, gzip chunks", wall=True)
+def cold(folder: Path) -> Race:
+    paths = stacked(folder, "cold", 1, (512, *IMAGE), chunks=(1, *IMAGE), **GZIP)
+    ours, peer = sl.Hdf5Dataset(paths, "image"), H5pyRows(paths, ["image"])
+    return Race(epoch(ours, 64), {"h5py": epoch(peer, 64)}, before=lambda: evict(paths))
+
+
+def evict(paths: list[Path]) -> None:
+    """Drop files from the page cache."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def on_all_cores(paths: list[Path], workers: int) -> Race:

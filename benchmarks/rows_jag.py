@@ -15,6 +15,7 @@ import torch_sciload as sl
 from torch_sciload.explore.synthetic_jag import INPUTS, SCALARS, VIEWS, write_bundles
 
 from .harness import Race, epoch, once, row
+from .rows_hdf5 import evict
 
 SHAPE = (4, 64, 64)
 SCALES = np.float32([29.3, 858.3, 1e5, 4.8e6])
@@ -114,6 +115,19 @@ def later_epochs(folder: Path) -> Race:
     return result
 
 
+@row("jag", "3 views, 15 scalars, 5 inputs: later epochs of a set too large to map", target=35)
+def unmapped(folder: Path) -> Race:
+    paths = bundles(folder)
+    ours = sl.JagDataset(paths, threads=1, **STANDARD)
+    return Race(epoch(ours, 64), {"h5py": epoch(ByH5py(paths), 64)}, before=lambda: unmap(ours))
+
+
+def unmap(dataset: Any) -> None:
+    """Drop a dataset's mappings, and its count of the bytes that would earn new ones."""
+    dataset.files.maps.lost = True
+    assert not dataset.files.maps.mappings
+
+
 @row("jag", "3 views, 15 scalars, 5 inputs: a later run, opening included", target=35)
 def later_run(folder: Path) -> Race:
     return new_run(bundles(folder), indexed=True)
@@ -156,6 +170,15 @@ def small(folder: Path) -> Race:
     return race(paths, 1, ByH5py(paths, shape), image_shape=shape)
 
 
+@row("jag", "dataset[i]")
+def indexing(folder: Path) -> Race:
+    paths = bundles(folder)[:2]
+    ours, peer = sl.JagDataset(paths, threads=1, **STANDARD), ByH5py(paths)
+    order = np.random.default_rng(0).permutation(len(ours)).tolist()
+    peers = {"h5py": lambda: map(peer.__getitem__, order)}
+    return Race(lambda: map(ours.__getitem__, order), peers, samples=len(order))
+
+
 @row("jag", "512x512 images")
 def large(folder: Path) -> Race:
     paths = bundles(folder, 2, 6, shape := (4, 512, 512))
@@ -175,15 +198,14 @@ def cached(folder: Path) -> Race:
 
 @row("jag", "cold page cache, later epochs", wall=True)
 def cold(folder: Path) -> Race:
-    def evict() -> None:
-        for path in paths:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
     paths = bundles(folder, 2)  # files of its own, so that no other row finds them evicted
     ours = sl.JagDataset(paths, **STANDARD)
-    return Race(epoch(ours, 64), {"h5py": epoch(ByH5py(paths), 64)}, before=evict)
+
+    def before() -> None:
+        unmap(ours)  # or its pages would stay in the cache
+        evict(paths)
+
+    return Race(epoch(ours, 64), {"h5py": epoch(ByH5py(paths), 64)}, before=before)
 
 
 @row("jag", "two workers each", wall=True)

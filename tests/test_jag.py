@@ -273,6 +273,19 @@ def test_a_bad_sample_is_named_with_its_file_and_key_or_skipped(tmp_path, key, v
     assert batch["images"][:, 0, 0, 0, 0].tolist() == [0, 2]
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("channels", [4, 5])
+def test_an_image_that_overflows_once_scaled_is_refused(tmp_path, channels, channels_last):
+    key, images = "outputs/images/v/0/emi", np.ones((2, 100 * channels), "f4")
+    images[:, 7] = np.inf, 1e35
+    path = bundle(tmp_path / "a.h5", {key: images[0]}, {key: images[1]})
+    options = {"normalize": {"images": [(1e6, 0)] * channels}, "channels_last": channels_last}
+    dataset = sl.JagDataset(path, image_shape=(channels, 10, 10), **options)
+    assert dataset[0]["images"].unique().tolist() == [1e6, np.inf]
+    with pytest.raises(sl.DataError, match="'s1'.*emi' is too large for float32"):
+        dataset[1]
+
+
 def test_skipping_takes_the_keys_from_a_sample_that_can_be_read(tmp_path):
     path = bundle(tmp_path / "a.h5", {"inputs/a": "junk"}, {})
     dataset = sl.JagDataset(path, image_shape=SHAPE, on_error="skip")

@@ -20,7 +20,7 @@ from ..core.syscalls import Bytes, Ints
 from . import filters
 from .fields import MOST_BYTES, Kind, Plan, Shape
 from .files import is_versioned
-from .located import Located
+from .opened import Opened
 
 KEPT_BYTES = 64 << 20
 _ENTRY_BYTES = 400  # what keeping a chunk costs beside its values
@@ -77,7 +77,7 @@ class Chunked:
         shared: Whether a chunk may serve other samples or fields, and so is worth keeping.
     """
 
-    def __init__(self, samples: Located, plan: Plan, tables: Ints, shared: bool) -> None:
+    def __init__(self, samples: Opened, plan: Plan, tables: Ints, shared: bool) -> None:
         self._samples, self._plan, self._tables, self._shared = samples, plan, tables, shared
         self._held: dict[int, dict[Any, Bytes]] = {}
 

@@ -1,7 +1,6 @@
 """Samples from HDF5 files: rows of stacked arrays, groups, or whole files."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
@@ -12,17 +11,16 @@ from ..core.batch import Batch
 from ..core.dataset import Options, SampleDataset, check_choice
 from ..core.errors import DataError, UsageError
 from ..core.files import FileList, Files, PathLike, find_files
-from ..core.gather import Gather
 from ..core.syscalls import Ints
 from .fields import Field
 from .files import HDF5
 from .found import Found
 from .groups import Groups
 from .indexing import index_files
-from .joined import Joined
 from .lbann import sample_list
 from .probe import Prober
 from .reader import Reader
+from .shortcuts import Shortcuts
 
 _WIDE = ("f16", "c32")
 
@@ -47,7 +45,7 @@ class Hdf5Dataset(SampleDataset):
     ``cache_bytes`` and ``on_error``.
     """
 
-    _gather: Gather | None = None  # it and `_joined` are shortcuts for local files of rows
+    _shortcuts: Shortcuts | None = None
 
     def __init__(
         self,
@@ -69,8 +67,7 @@ class Hdf5Dataset(SampleDataset):
         elif samples == "rows":
             found = find_files(files, HDF5, storage_options)
             reader = Reader.of_rows(found, Prober(parsed, stacked=True), skip)
-            if not found.remote:
-                self._gather, self._joined = Gather(found, len(found)), Joined()
+            self._shortcuts = None if found.remote else Shortcuts(found, list(self.fields))
         else:
             found = find_files(files, HDF5, storage_options)
             reader = Reader(Groups(found, np.ones(len(found))), Prober(parsed))
@@ -89,7 +86,8 @@ class Hdf5Dataset(SampleDataset):
         super().__init__(files or self.groups.files, outputs, len(self.groups), **options)
 
     def _read(self, indices: Ints, batch: Batch) -> None:
-        left = self._gather.read_rows(batch, indices, self.groups.firsts) if self._gather else None
+        quick = self._shortcuts
+        left = quick.gather.read_rows(batch, indices, self.groups.firsts) if quick else None
         if left is None or len(left):
             self._reader.each(indices, batch, functools.partial(self._fill, batch), left)
 
@@ -101,14 +99,10 @@ class Hdf5Dataset(SampleDataset):
                     f"{found.where(0, field)}: no tensor holds its long doubles. Round them with "
                     f"dtype={{{name!r}: torch.float64}}."
                 )
-            joined = self._gather and kind.stacked and kind.storage == "h5py"
-            if not (joined and self._joined.read(found, field, batch, name)):
+            if not (self._shortcuts and self._shortcuts.read_virtual(found, field, batch)):
                 found.read(field, batch, name, found.at.positions)
-        if self._gather:
-            for file, sample in dict(zip(found.at.files.tolist(), itertools.count())).items():
-                if not self._gather.knows(file):
-                    rows = int(self.groups.counts[file])
-                    self._gather.learn(file, found.parts(sample, self.outputs, rows))
+        if self._shortcuts:
+            self._shortcuts.learn(found)
 
     def origin(self, index: int) -> str:
         """Where a sample comes from, in words: its file, and its row or its group's name."""

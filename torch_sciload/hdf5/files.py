@@ -16,7 +16,6 @@ from h5py import h5f, h5i, h5l, h5p
 from ..core.errors import DataError, SciloadError
 from ..core.files import FileKind
 from ..core.source import LocalSource, Source
-from .opened import changed
 
 HDF5 = FileKind(
     "HDF5",
@@ -116,6 +115,14 @@ def open_hdf5(source: Source) -> Iterator[Any]:
         raise
     except (*H5PY_ERRORS, MemoryError) as error:
         raise DataError(f"{source.name}: {unreadable(error)}") from None
+
+
+def changed(name: str) -> DataError:
+    """The error for a file that did not stay as it was for a whole batch."""
+    return DataError(
+        f"{name}: the file changed while it was being read. Write new versions under another "
+        "name, then rename them into place between epochs."
+    )
 
 
 def unreadable(error: Exception) -> str:

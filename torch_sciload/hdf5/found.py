@@ -12,18 +12,15 @@ from ..core import buffers, threads
 from ..core.batch import Batch, Column
 from ..core.boxes import Boxes, read_plain
 from ..core.errors import DataError
-from ..core.gather import Part
 from ..core.jit import address_of, copy_bytes, kernel
 from ..core.source import address
 from ..core.syscalls import Ints
 from . import fallback, heaps
 from .chunks import Chunked
 from .fields import Field, Plan, swap_width
-from .files import decode, is_versioned, open_hdf5
-from .groups import Groups
-from .located import Located, stretches
+from .files import decode, open_hdf5, text_of
+from .opened import Opened, stretches
 from .records import Layout
-from .values import put_values, several_values
 
 
 class Found:
@@ -36,27 +33,20 @@ class Found:
         kinds: How each field is stored.
     """
 
-    def __init__(
-        self, groups: Groups, fields: Sequence[Field], layout: Layout, at: Located, records: Ints
-    ) -> None:
-        self.at, self.kinds = at, layout.kinds
-        self._groups, self.fields, self._layout, self._records = groups, fields, layout, records
+    def __init__(self, at: Opened, fields: Sequence[Field], layout: Layout, records: Ints) -> None:
+        self.at, self.fields, self.kinds = at, fields, layout.kinds
+        self._layout, self._records = layout, records
         self._words = np.empty((len(records), layout.starts[-1]), np.int64)
         _copy_rows(records, self._words)
 
     def where(self, sample: int, field: int) -> str:
         """A sample and a field, for messages."""
-        return f"{self._groups.origin(int(self.at.indices[sample]))}: {self.fields[field].path!r}"
+        return f"{self.at.groups.origin(int(self.at.indices[sample]))}: {self.fields[field].path!r}"
 
-    def numbers(self, fields: range, sizes: list[int]) -> NDArray[np.float64] | None:
+    def numbers(self, fields: range, sizes: list[int]) -> NDArray[Any] | None:
         """These fields' values end to end, if all are real, in the index, and of these sizes."""
-        counts, gathers = self._layout.gather(fields, self.fields)
-        if counts != sizes:
-            return None
-        stored, out = self._words.view(np.uint8), np.empty((len(self._words), sum(sizes)))
-        for dtype, places, columns in gathers:
-            out[:, columns] = stored.take(places, 1).view(dtype)
-        return out
+        counts, stored, joined = self._layout.numbers(fields, self.fields)
+        return self._words.view(stored).astype(joined).view(np.float64) if counts == sizes else None
 
     def offsets(self, fields: range) -> Ints:
         """``(n, fields)``: where "plain" fields, all of one size, start in each sample's file."""
@@ -64,21 +54,6 @@ class Found:
         if (kind := self.kinds[fields.start]).stacked:
             offsets += self.at.places[:, None] * (math.prod(kind.shape) * kind.itemsize)
         return offsets
-
-    def parts(self, sample: int, names: Sequence[str], rows: int) -> list[Part]:
-        """For `Gather`: the outputs in a sample's file, which has ``rows``, if all are plain."""
-        parts = []
-        for field, (name, kind) in enumerate(zip(names, self.kinds)):
-            if kind.storage != "plain" or not kind.stacked:
-                return []
-            if not (plan := Plan.of(kind, self.fields[field].part, spare_bytes=0)).exact:
-                return []
-            offset = int(self._words[sample, self._layout.starts[field]])
-            array, box = (rows, *kind.shape, *kind.inner), (1, *plan.box, *kind.inner)
-            output = name, plan.shape, plan.dtype, self.at.source(sample)
-            corner = 0, *plan.starts, *[0] * len(kind.inner)
-            parts.append(Part(*output, offset, array, box, 0, plan.width, corner=corner))
-        return parts if is_versioned(self.at.source(sample)) else []
 
     def column(self, field: int) -> Column:
         """A field of every sample."""
@@ -127,7 +102,7 @@ class Found:
         if kind.heap:
             self._read_heaps(plan, values, batch, name, positions)
         else:
-            put_values(values, batch, name, positions)
+            _put(values, batch, name, positions)
 
     def _read_boxes(self, field: int, plan: Plan, addresses: Ints) -> None:
         """Read each sample's box to its address."""
@@ -138,7 +113,7 @@ class Found:
             if kind.stacked:
                 shared = kind.chunks[0] > 1
             else:
-                shared = path.startswith("/") and len(self._groups) > len(self._groups.files)
+                shared = path.startswith("/") and len(self.at.groups) > len(self.at.groups.files)
             shared |= sum(other.path == path for other in self.fields) > 1
             return Chunked(at, plan, self._extras(field), shared).read(addresses)
         offsets = self.offsets(range(field, field + 1))[:, 0]
@@ -162,7 +137,7 @@ class Found:
         self, plan: Plan, references: NDArray[Any], batch: Batch, name: str, positions: Ints
     ) -> None:
         if references.size != len(references):
-            raise several_values(references.shape[1:])
+            raise _several_values(references.shape[1:])
         is_text = plan.kind.heap == "text"
         stored = np.dtype(np.uint8 if is_text else plan.kind.heap)
         offsets, sizes = heaps.locate(self.at, references.ravel(), plan.kind.base, stored.itemsize)
@@ -176,15 +151,38 @@ class Found:
             batch.put(name, position, decode(value.tobytes()) if is_text else value)
 
     def _read_with_h5py(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
-        at, stacked = self.at, self.kinds[field].stacked
-        names = self._groups.names_at(at.indices)
+        at, asked = self.at, self.fields[field]
+        names = at.groups.names_at(at.indices)
         for file in stretches(at.files):
             with open_hdf5(source := at.source(file.start)) as h5:
                 for unit in stretches(at.units[file]):
-                    rows, room = at.places[file][unit], positions[file][unit]
-                    sample, asked = names[file.start + unit.start], self.fields[field]
-                    rows = rows if stacked else None
-                    fallback.read(h5, source, sample, asked, rows, batch, name, room)
+                    rows = at.places[file][unit] if self.kinds[field].stacked else None
+                    values = fallback.read(h5, source, names[file.start + unit.start], asked, rows)
+                    room = positions[file][unit]
+                    _put(np.broadcast_to(values, (len(room), *values.shape[1:])), batch, name, room)
+
+
+def _put(values: NDArray[Any], batch: Batch, name: str, positions: Ints) -> None:
+    """Put ``values[k]`` at ``positions[k]`` of an output."""
+    if values.dtype.kind in "biufc":
+        return batch.assign(name, positions, values)
+    for k, position in enumerate(positions.tolist()):
+        stored = values[k, ...]
+        if (value := text_of(stored)) is None:
+            if stored.size != 1:
+                raise _several_values(stored.shape)
+            value = stored.item()
+            if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+                raise DataError(f"no tensor holds {value!r:.80}. Choose numbers or text.")
+        batch.put(name, position, value)
+
+
+def _several_values(shape: tuple[int, ...]) -> DataError:
+    """The error for a sample that is an array of texts or of variable-length arrays."""
+    return DataError(
+        f"a sample of it has {shape} values of variable length. Choose one for each output, with "
+        "an index such as (path, 0)."
+    )
 
 
 @kernel

@@ -5,7 +5,7 @@ import numpy as np
 from ..core.errors import DataError
 from ..core.jit import address_of, kernel, load_word
 from ..core.syscalls import Bytes, Ints, read_at
-from .located import Located
+from .opened import Opened
 
 # What a dataset stores for each value: its length in elements, and its collection and number there.
 REFERENCE = np.dtype([("length", "<u4"), ("heap", "<i8"), ("number", "<u4")])
@@ -13,7 +13,7 @@ _SIGNATURE = int.from_bytes(b"GCOL\1", "little")
 _WINDOW_BYTES = 4096  # no collection is smaller
 
 
-def locate(samples: Located, references: np.ndarray, base: int, itemsize: int) -> tuple[Ints, Ints]:
+def locate(samples: Opened, references: np.ndarray, base: int, itemsize: int) -> tuple[Ints, Ints]:
     """The offset and size of each sample's value. Heap addresses count from ``base``."""
     sizes = references["length"].astype(np.int64) * itemsize
     offsets, numbers = references["heap"] + base, references["number"].astype(np.int64)

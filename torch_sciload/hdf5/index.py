@@ -20,7 +20,7 @@ from .fields import Kind
 from .files import decode, encode
 from .groups import Groups
 from .journal import Journal
-from .opened import Opened
+from .opened import Opened, stretches
 from .probe import Prober
 from .records import Layout, digest_of, word
 
@@ -57,7 +57,11 @@ class Memory:
         self._blocks.append(block := bytearray(stamp).join([b"", *records]))
         self.nbytes += len(block) + _PYTHON_BYTES
         sizes = (_STAMP_BYTES + len(record) for record in records[:-1])
-        return list(itertools.accumulate(sizes, initial=address(block) + _STAMP_BYTES))
+        return list(
+            itertools.accumulate(
+                sizes, initial=address(np.frombuffer(block, np.uint8)) + _STAMP_BYTES
+            )
+        )
 
 
 class Index:
@@ -84,52 +88,49 @@ class Index:
         """Free the records, once no batch is reading by them."""
         self.memory = Memory(len(self.units))
 
-    def find(self, units: Ints, opened: Opened) -> tuple[Memory, Ints]:
-        """The records of some units, in ascending order, whose files are open.
-
-        Returns:
-            Their memory, and ``(2, n)``: the address and the digest of each.
-        """
-        memory, found = self.memory, np.empty((2, len(units)), np.int64)
-        if _look_up(memory.addresses, units, opened.stamps, found):
-            missing = np.flatnonzero(found[0] == 0).tolist()
-            files = self.units.file_of(units).tolist()
-            for file, members in itertools.groupby(missing, files.__getitem__):
-                some = list(members)
-                stamp = opened.stamps[some[0]].tobytes()
-                found[0, some] = self._fetch(memory, file, opened.source(file), stamp, units[some])
-            _look_up(found[0].copy(), np.arange(len(units)), opened.stamps, found)
+    def find(self, at: Opened) -> tuple[Memory, Ints]:
+        """The memory that holds these samples' records, and ``(2, n)``: address and digest."""
+        memory, found = self.memory, np.empty((2, len(at.units)), np.int64)
+        if _look_up(memory.addresses, at.units, at.stamps, found):
+            missing = np.flatnonzero(found[0] == 0)
+            for some in map(missing.__getitem__, stretches(at.files[missing])):
+                found[0, some] = self._fetch(memory, at.take(some))
+            _look_up(found[0].copy(), np.arange(len(at.units)), at.stamps, found)
             if memory.nbytes > MOST_BYTES and len(memory.files) > 1:
                 self.forget()
         return memory, found
 
     def journal(self, units: Ints) -> None:
-        """Make sure that these units have records."""
-        with Opened(self.units.files, self.units.file_of(units)) as opened:
-            self.find(units, opened)
+        """Make sure that these units, in ascending order, have records."""
+        with Opened(self.units, units, units) as at:
+            self.find(at)
 
-    def _fetch(self, memory: Memory, file: int, source: Source, stamp: bytes, units: Ints) -> Any:
-        """The addresses of these units' records, which are not in memory yet."""
+    def _fetch(self, memory: Memory, at: Opened) -> list[int]:
+        """The addresses of the records of one file's samples, which are not in memory yet."""
+        file, source, stamp = int(at.files[0]), at.source(0), at.stamps[0].tobytes()
+        names = dict(zip(at.units.tolist(), self.units.names_at(at.units)))
         known = memory.files.pop(file, None)  # so that no other thread has it meanwhile
         if known is None or known.journal.stamp != source.stamp:
             known = _File(Journal(source, self.units.files.location(file), self._question))
-        names, waiting = self.units.names_at(units), len(known.records)
+        waiting = len(known.records)
         try:
             self._read_journal(known)
-            passing = self._probe(known, source, [n for n in names if n not in known.records])
+            passing = self._probe(
+                known, source, [n for n in names.values() if n not in known.records]
+            )
             if self.prober.stacked:
                 self._check_rows(file, source, passing.get("") or known.records[""])
-            placed = self._place(memory, known, file, stamp, dict(zip(units.tolist(), names)))
+            placed = self._place(memory, known, file, stamp, names)
         finally:
             memory.nbytes += 2 * _PYTHON_BYTES * (len(known.records) - waiting)
             if known.journal.versioned:
                 memory.files[file] = known
-        for unit, name in zip(units.tolist(), names):
+        for unit, name in names.items():
             if unit not in placed:
                 if (key := stamp + passing[name]) not in memory.passing:
                     (memory.passing[key],) = memory.add(stamp, [passing[name]])
                 placed[unit] = memory.passing[key]
-        return list(map(placed.get, units.tolist()))
+        return [placed[unit] for unit in at.units.tolist()]
 
     def _place(
         self, memory: Memory, known: _File, file: int, stamp: bytes, names: dict[int, str]

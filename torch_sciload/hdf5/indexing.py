@@ -1,12 +1,13 @@
 """Indexing ahead of training. h5py holds one lock for a whole process, so workers are processes."""
 
 import contextlib
+import functools
 import multiprocessing
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 from tqdm.auto import tqdm
 
 from ..core.errors import DataError
@@ -25,12 +26,16 @@ def index_files(index: Index, files: range, workers: int | None, skip: bool) -> 
         many = total * len(index.prober.fields) >= _FEWEST_FOR_WORKERS
         workers = default_threads() if many and not multiprocessing.current_process().daemon else 0
     workers *= is_writable()  # or what they found would be lost
-    tasks = _Tasks(index, files, skip)
+    tasks: Any = [
+        (file, start)
+        for file in files
+        for start in range(0, index.units.counts[file], _TASK_SAMPLES)
+    ]
     loader = DataLoader(
         tasks,
         batch_size=None,
         num_workers=min(workers, len(tasks)) * (workers > 1),
-        collate_fn=_unchanged,
+        collate_fn=functools.partial(_journal, index, skip),
         generator=torch.Generator(),  # or the loader would draw from the user's random numbers
     )
     with tqdm(desc="Indexing", total=total, unit="sample", delay=0.5) as bar:
@@ -40,35 +45,18 @@ def index_files(index: Index, files: range, workers: int | None, skip: bool) -> 
             bar.update(result)
 
 
-class _Tasks(Dataset[Any]):
-    """Stretches of files. Each gives its count of samples, or its error."""
-
-    def __init__(self, index: Index, files: range, skip: bool) -> None:
-        self._index, self._skip = index, skip
-        counts = index.units.counts
-        self._tasks = [(f, start) for f in files for start in range(0, counts[f], _TASK_SAMPLES)]
-
-    def __len__(self) -> int:
-        return len(self._tasks)
-
-    def __getitem__(self, task: int) -> int | DataError:
-        file, start = self._tasks[task]
-        index, groups = self._index, self._index.units
-        units = groups.firsts[file] + np.arange(
-            start, min(start + _TASK_SAMPLES, groups.counts[file])
-        )
-        if get_worker_info() is not None and file not in index.memory.files:
-            index.forget()
-        try:
-            index.journal(units)
-        except DataError as error:
-            if not self._skip:
-                return error
-            for alone in units[:, None]:
-                with contextlib.suppress(DataError):
-                    index.journal(alone)
-        return len(units)
-
-
-def _unchanged(result: Any) -> Any:
-    return result
+def _journal(index: Index, skip: bool, task: tuple[int, int]) -> int | DataError:
+    """Index a stretch of a file. Returns its count of samples, or its error."""
+    (file, start), firsts = task, index.units.firsts
+    units = np.arange(start := firsts[file] + start, min(start + _TASK_SAMPLES, firsts[file + 1]))
+    if get_worker_info() is not None and file not in index.memory.files:
+        index.forget()
+    try:
+        index.journal(units)
+    except DataError as error:
+        if not skip:
+            return error
+        for alone in units[:, None]:
+            with contextlib.suppress(DataError):
+                index.journal(alone)
+    return len(units)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..core import buffers, threads
+from ..core import threads
 from ..core.batch import Batch
 from ..core.errors import DataError, UsageError
 from ..core.jit import address_of, array_at, kernel
@@ -19,12 +19,12 @@ from .found import Found
 from .jag_keys import Key
 from .jag_schema import PIECES, JagSchema
 from .lbann.text import to_number
-from .located import Located
+from .opened import Opened
 
 Floats = NDArray[np.float32]
 
 _PIECE_VALUES = 1 << 14  # read at once, and still in the cache when they are arranged
-_NO_FILES = np.empty(0, np.int64)
+_NO_FILES, _INFINITY = np.empty(0, np.int64), np.float32(np.inf)
 
 
 class Filler:
@@ -91,69 +91,48 @@ class Filler:
         stored = {(kind.storage, kind.dtype, math.prod(kind.shape + kind.inner)) for kind in kinds}
         starts = address(out) + out.strides[0] * at.positions[:, None]
         targets = starts + np.arange(0, 4 * size * len(views), 4 * size)
-        if out.dtype == np.float32 and stored == {("plain", "<f4", size)}:
-            return self._read_and_run(at, found.offsets(views), targets)
+        plain = out.dtype == np.float32 and stored == {("plain", "<f4", size)}
+        if plain and self._read_and_run(at, found.offsets(views), targets):
+            return
         for view in views:
             values = _values(found, view, size)
-            if values.dtype != np.float32:
-                values = self._wide_image(found, view, values, out.dtype)
-            else:
-                sources = address(values) + values.strides[0] * np.arange(len(values))[:, None]
-                if out.dtype == np.float32:
-                    self._run(at, _NO_FILES, sources, targets[:, [view]])
+            if values.dtype == out.dtype == np.float32:
+                sources = address(values) + 4 * size * np.arange(len(values))[:, None]
+                if self._run(at, _NO_FILES, sources, targets[:, [view]]):
                     continue
-                done = buffers.empty(values.shape, np.float32, scratch=True)
-                self._run(at, _NO_FILES, sources, sources - address(values) + address(done))
-                values = done
-            out[at.positions, view * size : (view + 1) * size] = values
+            terms = np.array([self._schema.scale["images"], self._schema.bias["images"]])
+            scale, bias = terms.astype(np.float32) if values.dtype == np.float32 else terms
+            pixels, lost = scaled(values.reshape(len(values), -1, shape[0]), scale, bias, out.dtype)
+            if lost:
+                raise _too_large(found, lost[0], view, min(scale.dtype, out.dtype))
+            pixels = pixels if self._schema.channels_last else pixels.swapaxes(1, 2)
+            out[at.positions, view * size : (view + 1) * size] = pixels.reshape(-1, size)
 
-    def _read_and_run(self, at: Located, offsets: Ints, targets: Ints) -> None:
+    def _read_and_run(self, at: Opened, offsets: Ints, targets: Ints) -> bool:
         nbytes = 4 * self._image_size
         if at.remote:
             at.prefetch(offsets, np.full(offsets.shape, nbytes))
         else:
             maps, bases = at.mappings(nbytes * offsets.shape[1])
             if bases is not None:
-                self._run(at, _NO_FILES, bases + offsets, targets, maps.guard)
-                if not maps.lost:
-                    return
-        self._run(at, at.handles, offsets, targets)
+                return (
+                    self._run(at, _NO_FILES, bases + offsets, targets, maps.guard) and not maps.lost
+                )
+        return self._run(at, at.handles, offsets, targets)
 
     def _run(
-        self, at: Located, handles: Ints, sources: Ints, targets: Ints, call: Any = operator.call
-    ) -> None:
-        """Run the kernel on the threads. Without handles, the sources are addresses in memory."""
-        size, (scale, bias), last = self._image_size, self._image_terms, self._schema.channels_last
+        self, at: Opened, handles: Ints, sources: Ints, targets: Ints, call: Any = operator.call
+    ) -> bool:
+        """Run `_arrange` on the threads."""
+        size, outcomes = self._image_size, []
 
         def work(rows: slice) -> None:
-            scratch = np.empty(self._piece, np.float32)
-            failed = call(
-                _arrange,
-                handles[rows],
-                sources[rows],
-                targets[rows],
-                size,
-                scratch,
-                scale,
-                bias,
-                last,
-            )
-            if failed >= 0:
-                row, view = divmod(failed, sources.shape[1])
-                raise at.source(rows.start + row).failure(int(sources[rows][row, view]) + 4 * size)
+            job = handles[rows], sources[rows], targets[rows], size, np.empty(self._piece, "f4")
+            outcomes.append(call(_arrange, *job, *self._image_terms, self._schema.channels_last))
 
-        threads.run(
-            work, threads.split(len(sources), 8 * size * sources.size, at.threads), at.threads
-        )
-
-    def _wide_image(self, found: Found, view: int, values: NDArray[Any], dtype: Any) -> Any:
-        """An image that is not stored as float32 is normalized in float64."""
-        schema, count = self._schema, len(values)
-        pixels = values.reshape(count, -1, schema.image_shape[0])
-        pixels, lost = scaled(pixels, schema.scale["images"], schema.bias["images"], dtype)
-        if lost:
-            raise _too_large(found, lost[0], view, dtype)
-        return (pixels if schema.channels_last else pixels.swapaxes(1, 2)).reshape(count, -1)
+        pieces = threads.split(len(sources), 8 * size * sources.size, at.threads)
+        threads.run(work, pieces, at.threads)
+        return all(outcomes)
 
 
 def _too_large(found: Found, row: int, field: int, dtype: Any) -> DataError:
@@ -166,7 +145,7 @@ def _too_large(found: Found, row: int, field: int, dtype: Any) -> DataError:
 def scaled(
     values: NDArray[Any], scale: NDArray[Any], bias: NDArray[Any], dtype: Any
 ) -> tuple[NDArray[Any], list[int]]:
-    """``values * scale + bias``, worked in float64, and the first place that became infinite."""
+    """``values * scale + bias`` as ``dtype``, and the first place that became infinite."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = (values * scale + bias).astype(dtype, copy=False)
     if not (infinite := np.isinf(result)).any():
@@ -213,9 +192,10 @@ def _arrange(
     scale: Floats,
     bias: Floats,
     channels_last: bool,
-) -> int:
-    """Read and normalize ``(samples, views)`` images. Returns the first that failed, or -1.
+) -> bool:
+    """Read and normalize ``(samples, views)`` images. False if a read fails or one overflows.
 
+    Without handles, the sources are addresses in memory.
     There is a scale for each channel or, with ``channels_last``, for each value of the scratch.
     """
     views = sources.shape[1]
@@ -228,33 +208,40 @@ def _arrange(
         for done in range(0, size, len(scratch)):
             start, count = sources[k // views, k % views] + 4 * done, min(len(scratch), size - done)
             if len(handles) and not read_at(handles[k // views], room, 4 * count, start):
-                return k
+                return False
             piece = array_at(room if len(handles) else start, count, np.float32)
+            infinite, rest = False, out[done:]
             if channels_last:
-                rest = out[done:]
                 for i in range(count):
-                    rest[i] = piece[i] * scale[i] + bias[i]
+                    rest[i] = value = piece[i] * scale[i] + bias[i]
+                    infinite |= abs(value) == _INFINITY
             else:
-                _split(piece, out[done // len(scale) :], size // len(scale), scale, bias)
-    return -1
+                infinite = _split(piece, out[done // len(scale) :], size // len(scale), scale, bias)
+            if infinite:
+                return False
+    return True
 
 
 @kernel
-def _split(piece: Floats, out: Floats, plane: int, scale: Floats, bias: Floats) -> None:
-    """Deal interleaved channels to planes that start ``plane`` values apart."""
-    channels = len(scale)
+def _split(piece: Floats, out: Floats, plane: int, scale: Floats, bias: Floats) -> bool:
+    """Deal interleaved channels to planes ``plane`` values apart. True if one is infinite."""
+    channels, infinite = len(scale), False
     if channels == 4:  # spelled out, so that the compiler makes one pass with vectors
         out1, out2, out3 = out[plane:], out[2 * plane :], out[3 * plane :]
         scale0, scale1, scale2, scale3 = scale[0], scale[1], scale[2], scale[3]
         bias0, bias1, bias2, bias3 = bias[0], bias[1], bias[2], bias[3]
         for i in range(len(piece) // 4):
-            out[i] = piece[4 * i] * scale0 + bias0
-            out1[i] = piece[4 * i + 1] * scale1 + bias1
-            out2[i] = piece[4 * i + 2] * scale2 + bias2
-            out3[i] = piece[4 * i + 3] * scale3 + bias3
-        return
+            out[i] = a = piece[4 * i] * scale0 + bias0
+            out1[i] = b = piece[4 * i + 1] * scale1 + bias1
+            out2[i] = c = piece[4 * i + 2] * scale2 + bias2
+            out3[i] = d = piece[4 * i + 3] * scale3 + bias3
+            infinite |= (abs(a) == _INFINITY) | (abs(b) == _INFINITY)
+            infinite |= (abs(c) == _INFINITY) | (abs(d) == _INFINITY)
+        return infinite
     for channel in range(channels):
         target, values = out[channel * plane :], piece[channel:]
         times, plus = scale[channel], bias[channel]
         for i in range(len(piece) // channels):
-            target[i] = values[np.uint64(channels * i)] * times + plus
+            target[i] = a = values[np.uint64(channels * i)] * times + plus
+            infinite |= abs(a) == _INFINITY
+    return infinite

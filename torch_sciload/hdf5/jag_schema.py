@@ -81,10 +81,8 @@ class JagSchema:
         for piece in PIECES:
             channels = range(image_shape[0] if keys["images"] else 0)
             names = channels if piece == "images" else self.keys[piece]
-            given, widths = (
-                normalize.get(piece) if keys[piece] else None,
-                self._widths.get(piece, 1),
-            )
+            given: Any = normalize.get(piece) if keys[piece] else None
+            widths = self._widths.get(piece, 1)
             if isinstance(std := getattr(given, "std", None), Tensor):  # Stats, for each value
                 names, widths = np.repeat(names, widths).tolist(), 1
                 std = std.where(std != 0, 1)

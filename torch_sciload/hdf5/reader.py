@@ -12,8 +12,7 @@ from ..core.syscalls import Ints
 from .found import Found
 from .groups import Groups
 from .index import Index
-from .located import Located, stretches
-from .opened import Opened
+from .opened import Opened, stretches
 from .probe import Prober
 
 _MOST_OPEN = 64  # local files, among all the threads of one batch
@@ -44,7 +43,8 @@ class Reader:
 
         def attempt(positions: Ints) -> None:
             try:
-                self._read(indices[positions], positions, batch.threads, use)
+                with Opened(self.groups, indices[positions], positions, batch.threads) as at:
+                    self._read(at, use)
             except DataError as error:
                 if len(positions) == 1:
                     return batch.fail(positions, error)
@@ -59,28 +59,13 @@ class Reader:
         edges = np.flatnonzero(np.diff(self.groups.file_of(indices[order])))[most - 1 :: most] + 1
         threads.run(attempt, np.split(order, edges), batch.threads)
 
-    def _read(
-        self, indices: Ints, positions: Ints, thread_count: int, use: Callable[[Found], object]
-    ) -> None:
-        groups, index = self.groups, self.index
-        files = groups.file_of(indices)
-        units = files if groups.rows else indices
-        with Opened(groups.files, files) as opened:
-            _memory, found = index.find(units, opened)  # kept while it is read
-            records, digests, places = found[0], found[1], groups.places(indices, files)
-            table = [indices, positions, files, places, units, opened.handles, opened.stamps]
-            for some in _alike(digests):
-                columns = table if isinstance(some, slice) else [column[some] for column in table]
-                at, layout = (
-                    Located(opened, columns, thread_count),
-                    index.layouts[digests[some].item(0)],
-                )
-                use(Found(groups, index.prober.fields, layout, at, records[some]))
-
-
-def _alike(digests: Ints) -> list[slice] | list[Ints]:
-    """The places of each distinct digest."""
-    if len(digests) == 1 or (digests == digests[0]).all():
-        return [slice(None)]
-    order = digests.argsort(kind="stable")
-    return [order[some] for some in stretches(digests[order])]
+    def _read(self, at: Opened, use: Callable[[Found], object]) -> None:
+        _memory, found = self.index.find(at)  # which holds the records while they are read
+        records, digests = found[0], found[1]
+        fields, layouts = self.index.prober.fields, self.index.layouts
+        if len(digests) == 1 or (digests == digests[0]).all():
+            use(Found(at, fields, layouts[digests.item(0)], records))
+            return
+        order = digests.argsort(kind="stable")
+        for some in map(order.__getitem__, stretches(digests[order])):
+            use(Found(at.take(some), fields, layouts[digests.item(some[0])], records[some]))

@@ -11,18 +11,16 @@ import json
 import math
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..core.syscalls import Ints
 from .fields import Field, Kind, Plan
 
 _WORD, _READ_WORD = struct.Struct("=q").pack, struct.Struct("=q").unpack_from
 
 # A field's kind; its offset, or its bytes or chunk table; and its rows, if stacked.
 Place = tuple[Kind, int | bytes, int]
-# For each dtype among some fields: the places of its bytes in a record, and its values' columns.
-Gathers = list[tuple[str, Ints, Ints]]
 
 
 class Layout:
@@ -39,7 +37,7 @@ class Layout:
         )
         self.starts = list(itertools.accumulate(sizes, initial=1))
         self._plans: dict[int, Plan] = {}
-        self._gathers: dict[range, tuple[list[int], Gathers]] = {}
+        self._numbers: dict[range, tuple[list[int], Any, Any]] = {}
 
     def plan(self, number: int, field: Field) -> Plan:
         """How to read a field."""
@@ -47,25 +45,26 @@ class Layout:
             self._plans[number] = Plan.of(self.kinds[number], field.part)
         return self._plans[number]
 
-    def gather(self, numbers: range, fields: Sequence[Field]) -> tuple[list[int], Gathers]:
-        """If all are real and inline: each field's count of values, and how to join them."""
-        if numbers not in self._gathers:
-            self._gathers[numbers] = self._gather(numbers, fields)
-        return self._gathers[numbers]
+    def numbers(self, numbers: range, fields: Sequence[Field]) -> tuple[list[int], Any, Any]:
+        """How to join some fields' values as float64, by one cast between compound dtypes.
 
-    def _gather(self, numbers: range, fields: Sequence[Field]) -> tuple[list[int], Gathers]:
-        by_dtype: dict[str, tuple[list[int], list[int]]] = {}
-        counts, column = [], 0
-        for k in numbers:
-            kind, start = self.kinds[k], 8 * self.starts[k]
-            whole = not (fields[k].part or fields[k].members)
-            if kind.storage != "inline" or kind.dtype[1] not in "biuf" or not whole:
-                return [], []
-            counts.append(math.prod(kind.shape + kind.inner))
-            places, columns = by_dtype.setdefault(kind.dtype, ([], []))
-            places += range(start, start + math.prod(kind.shape) * kind.itemsize)
-            columns += range(column, column := column + counts[-1])
-        return counts, [(it, np.array(p, int), np.array(c, int)) for it, (p, c) in by_dtype.items()]
+        Returns:
+            Each field's count of values, or nothing unless all are real and inline; and the dtypes.
+        """
+        if numbers not in self._numbers:
+            kinds = [self.kinds[k] for k in numbers if not (fields[k].part or fields[k].members)]
+            kinds = [it for it in kinds if it.storage == "inline" and it.dtype[1] in "biuf"]
+            counts = [math.prod(it.shape + it.inner) for it in kinds] * (len(kinds) == len(numbers))
+            names = [str(k) for k in range(len(counts))]
+            stored: Any = {
+                "names": names,
+                "formats": [(kind.dtype, (count,)) for kind, count in zip(kinds, counts)],
+                "offsets": [8 * self.starts[k] for k, _ in zip(numbers, counts)],
+                "itemsize": 8 * self.starts[-1],
+            }
+            joined = np.dtype([(name, "f8", (count,)) for name, count in zip(names, counts)])
+            self._numbers[numbers] = counts, np.dtype(stored), joined
+        return self._numbers[numbers]
 
     def pack(self, places: Sequence[Place]) -> bytes:
         """The record of fields that are of these kinds."""

@@ -35,8 +35,12 @@ class Config:
     def __init__(self, paths: Sequence[PathLike]) -> None:
         if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
             raise UsageError(f"The configs are {paths!r}. Give each path as its own argument.")
-        for path in map(os.fspath, paths):
-            if os.path.isdir(path) or path.lower().endswith(HDF5.suffixes) or is_sample_list(path):
+        for path in paths:
+            if (
+                os.path.isdir(path)
+                or str(path).lower().endswith(HDF5.suffixes)
+                or is_sample_list(path)
+            ):
                 raise UsageError(f"{path} holds samples, and is not a config. Pass it as files=.")
         self.name = ", ".join(map(str, paths))
         self.readers: dict[str, Message] = {}

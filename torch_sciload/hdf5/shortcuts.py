@@ -1,8 +1,10 @@
-"""A shortcut for virtual datasets that only join or stack arrays: their sources are read directly.
+"""Quicker ways to read local files of rows. What they leave, or fail at, goes the general way.
 
-Whatever else a virtual dataset does, and whatever goes wrong here, is left to h5py.
+Plain arrays go to `Gather`. A virtual dataset that only joins or stacks arrays is read from those.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +12,15 @@ import numpy as np
 from ..core.batch import Batch
 from ..core.errors import DataError
 from ..core.files import FileList
+from ..core.gather import Gather, Part
 from ..core.source import Source, Stamp
 from ..core.syscalls import Ints
 from . import virtual
-from .fields import Field
-from .files import open_hdf5
+from .fields import Field, Plan
+from .files import is_versioned, open_hdf5
 from .found import Found
 from .groups import Groups
-from .located import stretches
+from .opened import stretches
 from .probe import Prober, lookup
 from .reader import Reader
 
@@ -30,14 +33,40 @@ class _Sources(NamedTuple):
     starts: Ints
 
 
-class Joined:
-    """The sources of a dataset's virtual fields, as this process has found them."""
+class Shortcuts:
+    """What this process has learnt about the ``outputs`` of some files."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: FileList, outputs: Sequence[str]) -> None:
+        self.gather, self._outputs = Gather(files, len(files)), outputs
         self._known: dict[tuple[int, int], tuple[Stamp, _Sources | None]] = {}
 
-    def read(self, found: Found, field: int, batch: Batch, name: str) -> bool:
-        """Put a field of rows into the output ``name``. False if h5py must do it."""
+    def learn(self, found: Found) -> None:
+        """Tell `gather` about any files that are new to it."""
+        for file, sample in dict(zip(found.at.files.tolist(), itertools.count())).items():
+            if not self.gather.knows(file):
+                self.gather.learn(file, self._parts(found, sample))
+
+    def _parts(self, found: Found, sample: int) -> list[Part]:
+        at, parts = found.at, []
+        for field, (name, kind) in enumerate(zip(self._outputs, found.kinds)):
+            if kind.storage != "plain" or not kind.stacked:
+                return []
+            plan = Plan.of(kind, found.fields[field].part, spare_bytes=0)
+            if not (plan.exact and is_versioned(source := at.source(sample))):
+                return []
+            offset = (
+                found.offsets(range(field, field + 1))[sample, 0] - at.places[sample] * plan.stride
+            )
+            array = int(at.groups.counts[at.files[sample]]), *kind.shape, *kind.inner
+            box, corner = (1, *plan.box, *kind.inner), (0, *plan.starts, *[0] * len(kind.inner))
+            output = name, plan.shape, plan.dtype
+            parts.append(Part(*output, source, int(offset), array, box, 0, plan.width, 0, corner))
+        return parts
+
+    def read_virtual(self, found: Found, field: int, batch: Batch) -> bool:
+        """Put a field into its output. False unless it is virtual, and all goes well."""
+        if found.kinds[field].storage != "h5py" or not found.kinds[field].stacked:
+            return False
         at = found.at
         for some in stretches(at.files):
             source, key = at.source(some.start), (int(at.files[some.start]), field)
@@ -48,7 +77,7 @@ class Joined:
                     self._known[key] = source.stamp, sources
                 if sources is None:
                     return False
-                _read(sources, found, field, some, batch, name)
+                _read(sources, found, field, some, batch, self._outputs[field])
             except DataError:
                 self._known[key] = source.stamp, None
                 return False
