@@ -155,6 +155,30 @@ def test_mistakes_get_a_message_and_an_exit_code(run, words, code, message):
     assert message in run(*words, code=code)
 
 
+def test_show_draws_what_it_can_and_says_what_it_cannot(run, caplog):
+    (write_stamps("survey", 3, size=8) / "stamp_00001.fits").write_text("not found")
+    assert "Wrote" in run("show", "survey", code=1) and "stamp_00001" in caplog.text
+    assert "none can be read" in run("show", "survey", "--index", 1, code=1)
+
+
+def test_info_prints_only_python_that_works_and_advises_its_own_flags(run):
+    page = Image.new("L", (4, 4))
+    page.save("stack.tif", save_all=True, append_images=[page])
+    printed = run("info", "stack.tif", code=1)
+    assert "--pages" in printed and "sl.ImageDataset" not in printed
+    assert len(dataset_of(run("info", "stack.tif", "--pages", "all"))) == 1
+
+
+def test_help_waits_for_no_slow_import():
+    code = """if True:
+        import runpy, sys
+        sys.modules.update(dict.fromkeys(["torch", "numpy", "numba"]))
+        runpy.run_module("torch_sciload", run_name="__main__")
+    """
+    printed = subprocess.check_output([sys.executable, "-c", code, "check", "--help"], text=True)
+    assert "--good" in printed
+
+
 def test_show_never_writes_over_an_input(run):
     Image.new("L", (4, 4)).save("a.png")
     assert "inputs" in run("show", ".", "-o", "a.png", code=2)

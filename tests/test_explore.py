@@ -16,7 +16,7 @@ from astropy.table import Table
 from astropy.visualization import ZScaleInterval
 from fault_formats import FORMATS, Archive
 from PIL import Image
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
 from toy import Toy
 
 import torch_sciload as sl
@@ -125,6 +125,34 @@ def test_fits_is_drawn_with_zscale_and_nan_stands_out(tmp_path):
     expected, good = 255 * ZScaleInterval()(image), np.isfinite(image)
     np.testing.assert_allclose(drawn[good], np.stack([expected[good]] * 3, 1), atol=0.51)
     assert len(set(drawn[3, 4])) == 3
+
+
+def test_a_small_flag_shows_beside_a_large_one(tmp_path):
+    flags = np.zeros((16, 16), np.uint16)
+    flags[1, 1], flags[2, 2] = 4, 1024
+    (drawn,) = pixels(sl.show(one_image(tmp_path, flags)))
+    assert drawn[[0, 1, 2], [0, 1, 2], 0].tolist() == [0, 128, 255]
+
+
+def test_a_flat_jag_sample_is_drawn_as_its_images(tmp_path):
+    write_bundles(tmp_path, 1, 2, image_shape=(4, 8, 8))
+    named = sl.JagDataset(tmp_path, image_shape=(4, 8, 8))
+    flat = sl.JagDataset(tmp_path, image_shape=(4, 8, 8), independent=[["images", "scalars"]])
+    np.testing.assert_array_equal(pixels(sl.show(flat)), pixels(sl.show(named)))
+    assert "<img" in flat._repr_html_()
+
+
+def test_stacked_datasets_are_checked_measured_and_drawn(stamps):
+    both = StackDataset(left=stamps, right=stamps)
+    assert sl.check(both).groups[0].outputs["right.image"] == ((24, 24), "float32")
+    assert sl.stats(both)["left.image"].mean == pytest.approx(stamps.stats()["image"].mean)
+    assert len(pixels(sl.show(both, count=1))) == 2
+
+
+def test_the_good_samples_can_be_explored_like_their_dataset(stamps):
+    good = stamps.check().good
+    assert good.classes == ["galaxy", "star"] and "(24, 24)" in repr(good)
+    assert good.stats()["image"].count == 6 * 24 * 24 and len(good + good) == 12
 
 
 def test_bands_make_a_composite_with_the_first_as_blue(tmp_path):

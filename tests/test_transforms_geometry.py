@@ -253,6 +253,23 @@ def test_the_masks_of_spectra_move_with_them():
         assert torch.equal(out["flux"].view(8, -1, 5)[:, 0], out["dq"])
 
 
+@pytest.mark.parametrize(
+    "module",
+    [T.RandomFlip("image"), T.RandomRotation(keys="image", fill_value=math.nan, mode="bilinear")],
+    ids=repr,
+)
+def test_the_mask_of_padding_follows_its_output(module):
+    samples = [{"image": torch.ones(n, 9)} for n in range(1, 10)]
+    out = module(sl.Collate(pad={"image": math.nan})(samples))
+    assert torch.equal(out["image_valid"], out["image"].isfinite())
+
+
+def test_two_numbers_crop_the_height_and_width_of_a_volume():
+    data = ramp(2, 1, 5, 6, 8)
+    assert torch.equal(T.CenterCrop((2, 4), layout="CDHW")(data), data[..., 2:4, 2:6])
+    assert T.RandomCrop((2, 4), layout="CDHW")(data).shape == (2, 1, 5, 2, 4)
+
+
 def test_interpolated_integers_do_not_wrap():
     top = torch.tensor([[[2**63 - 1] * 2]])
     assert T.Resize((1, 3), mode="bilinear")(top).min() > 2**63 - 2048
@@ -274,6 +291,7 @@ def test_integers_are_interpolated_only_when_singled_out():
         (lambda: T.RandomCrop(9)(torch.ones(1, 4, 5)), r"Cannot crop \[9, 9\] out of \[4, 5\]"),
         (lambda: T.RandomCrop(2)({"a": ramp(1, 4, 4), "b": ramp(1, 5, 5)}), "one pixel grid"),
         (lambda: T.RandomFlip()(torch.ones(1, 2, 3, 4, 4)), "layout="),
+        (lambda: T.RandomFlip("a")({"a": {"image": ramp(1, 4, 4)}}), "one flat dict"),
         (lambda: T.RandomFlip(p=2), "within 0 to 1"),
         (lambda: T.RandomAffine(scale=(2, 1)), "increasing"),
         (lambda: T.RandomRotation()(torch.ones(3, 8)), "no axis 'H'"),

@@ -75,11 +75,18 @@ def same(a, b):
 
 
 class Count(TorchDispatchMode):
+    """Counts ops, and refuses the uploads for which CUDA would first finish all queued work."""
+
     ops = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.ops += 1
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_meta:
+            assert function is not torch.ops.aten.lift_fresh.default  # torch.tensor(..., device=)
+            sent = [it for it in args if isinstance(it, torch.Tensor) and it.is_cpu and it.ndim]
+            assert not sent or kwargs.get("non_blocking"), function
+        return result
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -96,9 +103,12 @@ def test_no_read_back_and_no_loop_over_samples(name):
 
 
 @pytest.mark.parametrize("name", APPLIED)
-def test_parameters_may_live_on_the_device(name):
+def test_parameters_may_live_on_the_host_or_the_device(name):
     function, draw = APPLIED[name]
-    assert function(images().to("meta"), *(value.to("meta") for value in draw())).is_meta
+    data, values = images().to("meta"), draw()
+    for where in values, [value.to("meta") for value in values]:
+        with Count():
+            assert function(data, *where).is_meta
 
 
 @pytest.mark.parametrize("name", [*APPLIED, *FIXED])
@@ -110,7 +120,7 @@ def test_compiles_as_one_graph(device, name):
     same(compiled(*(value.to(device) for value in inputs)), function(*inputs))
 
 
-@pytest.mark.parametrize("name", ["RandomErase", "RandomFlip", "RandomAffine"])
+@pytest.mark.parametrize("name", [name for name in RANDOM if name != "noise"])
 def test_a_compiled_random_module_goes_on_drawing(device, name):
     torch.compiler.reset()
     compiled, eager = torch.compile(RANDOM[name](), backend="aot_eager"), RANDOM[name]()

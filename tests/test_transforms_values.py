@@ -100,6 +100,29 @@ def test_dataset_statistics_are_taken_directly():
         T.Normalize(found)({"other": batch["image"]})
 
 
+def test_statistics_for_several_arrays_need_keys_and_can_be_undone():
+    batch = {"images": torch.rand(5, 2, 3, 4, 4), "scalars": torch.rand(5, 3) * 1e17}
+    batch["scalars"][:, 0] = 7
+    found = sl.stats(
+        [{k: v[i] for k, v in batch.items()} for i in range(5)],
+        layout={"images": "VCHW", "scalars": "C"},
+    )
+    with pytest.raises(sl.UsageError, match=r"\['images', 'scalars'\]. List some in keys="):
+        T.Normalize(found, layout="VCHW")(batch)
+    module = T.Normalize(found, keys=list(batch), layout="VCHW")
+    assert module(batch)["scalars"].abs().max() < 3
+    torch.testing.assert_close(module.inverse()(module(batch)), batch, rtol=1e-4, atol=1e-6)
+    assert T.Normalize(3, 2).inverse()(torch.ones(1, 1)).item() == 5
+
+
+@pytest.mark.parametrize("method", ["mean_std", "median_mad", "percentile"])
+def test_padding_is_no_part_of_a_samples_statistics(device, method):
+    samples = [{"image": torch.arange(n * 4).view(n, 4).to(torch.uint16)} for n in (2, 9)]
+    batch = {k: v.to(device) for k, v in sl.Collate(pad={"image": 0})(samples).items()}
+    module = T.Normalize(method=method)
+    check(module(batch)["image"][0, :2], module.per_sample(samples[0])["image"].numpy())
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -66,7 +66,7 @@ class AstropyDataset:
         return sample
 
 
-def bench(
+def compare(
     datasets: dict[str, Any], batch_size: int | None, workers: Sequence[int], seconds: float
 ) -> None:
     """Print the rate of a shuffled DataLoader on each dataset. The first is ours."""

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset
 
+from ..core.concat import BatchedDataset
 from ..core.errors import SciloadError, UsageError
 from ..core.syscalls import Ints
 from .scanning import Piece, form, origin, plural, scan, sources
@@ -27,6 +28,15 @@ class Group:
 
     indices: Ints
     outputs: dict[Any, Form]
+
+
+class Selection(BatchedDataset, Subset[Any]):
+    """A ``Subset`` that has ``stats``, ``check`` and its dataset's ``classes``."""
+
+    @property
+    def classes(self) -> list[str] | None:
+        """With text labels, the names that "label" indexes."""
+        return getattr(self.dataset, "classes", None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,15 +61,15 @@ class Report:
         return not self.errors and not self.skipped_files and len(self.groups) <= 1
 
     @property
-    def good(self) -> Subset[Any]:
+    def good(self) -> Selection:
         """The largest group: samples that a stock DataLoader reads and stacks."""
-        return Subset(self.dataset, self.groups[0].indices.tolist() if self.groups else [])
+        return Selection(self.dataset, self.groups[0].indices.tolist() if self.groups else [])
 
     @property
-    def readable(self) -> Subset[Any]:
+    def readable(self) -> Selection:
         """Every sample that can be read, whatever its shape and dtype."""
         indices = np.delete(np.arange(len(self.dataset)), list(self.errors))
-        return Subset(self.dataset, indices.tolist())
+        return Selection(self.dataset, indices.tolist())
 
     def text(self, most: int | None = 10) -> str:
         """The report, with at most that many errors and groups. None gives them all."""
@@ -99,7 +109,8 @@ class Report:
 def check(dataset: Any, *, ragged: Iterable[Any] | str = ()) -> Report:
     """Read every sample on the dataset's threads, and report the failures and the differences.
 
-    Samples pass through the dataset's ``transform``, as they will in training.
+    Samples pass through the dataset's ``transform``, as they will in training. Print the
+    `Report` to read it; its ``good`` is a Subset of the samples that can share a batch.
 
     Args:
         dataset: Any map-style dataset, such as one of ours, a Subset or ``a + b``.

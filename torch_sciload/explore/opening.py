@@ -14,16 +14,8 @@ from typing import Any
 from ..core.dataset import Options
 from ..core.errors import DataError, SciloadError, UsageError
 from ..core.files import FileKind, FileList, find_files, is_url, public
+from .cli import CLASSES
 from .contents import Entry, arrays, first_listing, hdus
-
-CLASSES = {
-    "fits": "FitsDataset",
-    "cutouts": "FitsCutoutDataset",
-    "table": "FitsTableDataset",
-    "hdf5": "Hdf5Dataset",
-    "jag": "JagDataset",
-    "images": "ImageDataset",
-}
 
 
 @dataclass

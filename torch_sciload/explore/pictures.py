@@ -1,7 +1,8 @@
 """From a sample to panels of 8-bit pixels or curves, which cards and figures then lay out."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ Channels = int | Sequence[int] | Literal["all"] | None
 _NAN_COLOR = (150, 40, 110)
 _MOST_BANDS = 12  # more planes than this are a cube
 _MOST_PANELS = 32
+_MOST_FLAGS = 32  # an integer image with no more values than this is a mask
 _AXIS = re.compile(r"wave|lam|loglam|freq|time|mjd|energy", re.IGNORECASE)
 _FITS_NAME = re.compile(r"\.(fits?|fts|fz)\b", re.IGNORECASE)
 _IMAGE_NAME = re.compile(r"\.(png|jpe?g|jp2|jxl|tiff?|bmp|webp|p[bgpn]m|gif)\b", re.IGNORECASE)
@@ -31,6 +33,7 @@ class Look(NamedTuple):
     classes: Mapping[Any, Sequence[str]] = {}
     channels: Channels = None
     side: int = 1024  # larger images are thinned to this
+    unflatten: Callable[..., Any] | None = None  # of a JAG dataset whose samples are flat
 
 
 class Panel(NamedTuple):
@@ -50,7 +53,12 @@ def look_of(source: Any) -> Look:
         return Look("lower", "zscale", None, classes)
     if is_a(source, "ImageDataset") or _IMAGE_NAME.search(place):
         return Look("upper", "minmax", getattr(source, "color", "rgb"), classes)
-    return Look("upper" if place or is_a(source, ("Hdf5", "Jag")) else None, classes=classes)
+    origin = "upper" if place or is_a(source, ("Hdf5", "Jag")) else None
+    return Look(
+        origin,
+        classes=classes,
+        unflatten=getattr(source, "unflatten", None) if is_a(source, "Jag") else None,
+    )
 
 
 def caption(sample: Mapping[Any, Any], look: Look, most: int = 2) -> list[str]:
@@ -73,6 +81,9 @@ def panels(
     sample: Mapping[Any, Any], look: Look, outputs: Sequence[Any] | None = None
 ) -> list[list[Panel]]:
     """Rows of panels for some outputs: by default the first few images and long curves."""
+    if look.unflatten and outputs is None and "data" in sample:
+        with contextlib.suppress(UsageError):  # a transform may have changed its length
+            sample = look.unflatten(sample["data"], denormalize=False)
     arrays = {name: as_array(value) for name, value in sample.items()}
     drawable = {name: a for name, a in arrays.items() if a is not None and a.ndim and a.size}
     axes = [n for n, a in drawable.items() if a.ndim == 1 and _AXIS.match(str(n))]
@@ -166,6 +177,11 @@ def _pixels(planes: NDArray[Any], stretch: Stretch, color: str | None) -> NDArra
         levels = values / 255
     elif stretch == "asinh" or (stretch == "zscale" and len(planes) == 3):
         levels = _asinh(values, finite)
+    elif (
+        stretch == "zscale" and planes.dtype.kind in "iu" and len(np.unique(planes)) <= _MOST_FLAGS
+    ):
+        levels = np.unique(planes).searchsorted(planes)  # evenly spaced: 4 shows beside 1024
+        levels = levels / max(levels.max(), 1)
     else:
         low, high = _limits(values[finite], stretch)
         levels = (values - low) / (high - low)

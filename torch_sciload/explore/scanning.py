@@ -118,10 +118,19 @@ def _attempt(position: int, make: Any, argument: Any, caught: Any) -> _Read:
 
 
 def outputs_of(sample: Any) -> dict[Any, Any]:
-    """A sample's or a batch's parts by name: a dict's keys, a tuple's positions, or 0."""
-    if isinstance(sample, Mapping):
-        return dict(sample)
-    return dict(enumerate(sample if isinstance(sample, tuple | list) else [sample]))
+    """A sample's or a batch's parts by name: a dict's keys, a tuple's positions, or 0.
+
+    Those of an inner dict, as a StackDataset makes, are named like "left.image".
+    """
+    if not isinstance(sample, Mapping):
+        sample = dict(enumerate(sample if isinstance(sample, tuple | list) else [sample]))
+    outputs = {}
+    for name, value in sample.items():
+        if isinstance(value, Mapping):
+            outputs |= {f"{name}.{key}": part for key, part in outputs_of(value).items()}
+        else:
+            outputs[name] = value
+    return outputs
 
 
 def as_array(value: Any) -> NDArray[Any] | None:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ..batching.ragged import RaggedBatch
 from ..core.concat import checked_indices
 from ..core.dataset import check_choice
-from ..core.errors import SciloadError, UsageError
+from ..core.errors import DataError, SciloadError, UsageError
 from ..core.samples import Sample, Samples, SampleTuple
 from .pictures import Channels, Panel, Stretch, caption, look_of, panels
 from .scanning import outputs_of, scan, sources
@@ -91,7 +91,8 @@ def show(
         if count is None and indices is None and used >= _USUAL_PANELS and len(blocks) > 1:
             break
     if not blocks:
-        raise UsageError("There is nothing to draw: no sample was given, or none can be read.")
+        failure = DataError if getattr(data, "skipped", None) else UsageError
+        raise failure("There is nothing to draw: no sample was given, or none can be read.")
     figure = _draw(blocks)
     if path is not None:
         pyplot.close(figure)

@@ -86,9 +86,10 @@ def stats(
     samples: int | None = None,
     seed: int = 0,
 ) -> dict[Any, Stats]:
-    """The `Stats` of each output, as the dataset yields it, for ``Normalize``.
+    """A dict of each output's `Stats`: ``(C,)`` float64 ``mean``, ``std``, ``min`` and ``max``.
 
-    NaN and infinities are left out. Samples may differ in shape, but not in their channels.
+    They are of the values as the dataset yields them, and suit ``Normalize``. NaN and infinities
+    are left out. Samples may differ in shape, but not in their channels.
 
     Args:
         dataset: Any map-style dataset, such as one of ours, a Subset or ``a + b``.

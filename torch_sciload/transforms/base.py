@@ -25,6 +25,8 @@ class Part(NamedTuple):
     layout: str | None
     role: str | None  # see `role_of`
     keys: list[Any]  # of all the outputs that are transformed with it
+    outputs: dict[Any, Any]  # all that the module was given
+    lone: bool  # whether those lack the batch axis
 
     def option(self, value: Any, default: Any = None) -> Any:
         """This output's value of an option that may be a mapping by key."""
@@ -70,13 +72,17 @@ class Transform(nn.Module):
         return {part.key: self.transform(part) for part in parts}
 
     def forward(self, *inputs: Any) -> Any:
-        """Transform a batch, or the sample that a dataset passes to its ``transform=``."""
+        """Transform a batch, or the sample that a dataset passes to its ``transform=``.
+
+        It is an ``(N, ...)`` tensor or a RaggedBatch, or a dict, tuple or list of them. The result
+        is of the same kind, and holds the outputs that were not chosen as they were.
+        """
         batch = inputs[0] if len(inputs) == 1 else inputs
         lone = not torch.compiler.is_compiling() and IN_SAMPLE_TRANSFORM.get()
         return self._run(batch, lone or isinstance(batch, (Sample, SampleTuple)))
 
     def per_sample(self, sample: Any) -> Any:
-        """Transform one sample, which has no batch axis: for use in a Dataset of your own."""
+        """Transform one sample, such as a ``(C, H, W)`` tensor, in a Dataset of your own."""
         return self._run(sample, True)
 
     def extra_repr(self) -> str:
@@ -91,31 +97,33 @@ class Transform(nn.Module):
     def _run(self, batch: Any, lone: bool) -> Any:
         if isinstance(batch, (Tensor, RaggedBatch)):
             key = self.keys[0] if self.keys else "image"
-            results = self._transformed({key: batch}, lone)
+            results = self._transformed({key: batch}, [key], lone)
             return results[key] if len(results) == 1 else tuple(results.values())
         outputs = as_outputs(batch)
-        chosen = {key: outputs[key] for key in self._choose(outputs, lone)}
-        for key, value in self._transformed(chosen, lone).items():
-            if key in outputs and key not in chosen:
+        keys = self._choose(outputs, lone)
+        if self.moves_pixels:  # the masks of padding that Collate adds must stay true
+            masks = [f"{key}_valid" for key in keys if valid_mask(outputs, key) is not None]
+            keys = keys + [mask for mask in masks if mask not in keys]
+        for key, value in self._transformed(outputs, keys, lone).items():
+            if key in outputs and key not in keys:
                 raise UsageError(f"The batch already has an output {key!r}. Choose another name.")
             outputs[key] = value
         return like(batch, outputs)
 
-    def _transformed(self, chosen: dict[Any, Any], lone: bool) -> dict[Any, Any]:
+    def _transformed(self, outputs: dict[Any, Any], keys: list[Any], lone: bool) -> dict[Any, Any]:
         if self.layout is not None:
-            top = max([_rank(value, False) for value in chosen.values()])
+            top = max([_rank(outputs[key], False) for key in keys])
             lone = lone and top != len(self.layout)  # else the caller has added a batch axis
             sample_layout(self.layout, top + lone)
-        keys = list(chosen)
-        parts = [self._part(key, chosen[key], lone, keys) for key in keys]
+        parts = [self._part(key, keys, outputs, lone) for key in keys]
         if len(parts) > 1 and self.moves_pixels and self.keys is None:
             names = [spatial_names(part.layout, sample_ndim(part.data)) for part in parts]
             shared_grid(parts, "".join([a for a in names[0] if all(a in n for n in names)]))
         results: dict[Any, Any] = self.transform_all(parts)
         if lone:
             results = {key: data.squeeze(0) for key, data in results.items()}
-        for key, value in chosen.items():
-            if type(value) is not Tensor and tv_mark(value):
+        for key in keys:
+            if type(value := outputs[key]) is not Tensor and tv_mark(value):
                 results[key] = results[key].as_subclass(type(value))
         return results
 
@@ -129,7 +137,7 @@ class Transform(nn.Module):
                 if _rank(outputs.get(key), lone) < 1:
                     raise UsageError(
                         f"{name} was given the key {key!r}, but the outputs that hold arrays are "
-                        f"{images(outputs, lone, 1)}."
+                        f"{images(outputs, lone, 1)}.{_nesting(others)}"
                     )
             return self.keys
         if not self.moves_pixels:
@@ -141,7 +149,7 @@ class Transform(nn.Module):
         if not found or (len(found) > 1 and not self.moves_pixels):
             raise UsageError(
                 f"{name} cannot tell which of {found or list(outputs)} to transform. "
-                "List them in keys=."
+                f"List them in keys=.{_nesting(others)}"
             )
         for key, value in outputs.items() if self.moves_pixels and not lone else ():
             if _rank(value, True) > 1 and count_of(value) != count_of(outputs[found[0]]):
@@ -157,7 +165,8 @@ class Transform(nn.Module):
                 )
         return found
 
-    def _part(self, key: Any, value: Batch, lone: bool, keys: list[Any]) -> Part:
+    def _part(self, key: Any, keys: list[Any], outputs: dict[Any, Any], lone: bool) -> Part:
+        value = outputs[key]
         layout, rank, role = self.layout, _rank(value, lone), role_of(key, value)
         if rank == 0:
             raise UsageError(f"{type(self).__name__} needs a batch of arrays, not of numbers.")
@@ -169,7 +178,7 @@ class Transform(nn.Module):
             value = value.unsqueeze(0) if lone else value
         elif lone:
             raise UsageError(f"{key!r} is a RaggedBatch inside one sample. Transform the batch.")
-        return Part(key, value, layout, role, keys)
+        return Part(key, value, layout, role, keys, outputs, lone)
 
 
 _COORDINATES = ("BoundingBoxes", "KeyPoints")
@@ -180,6 +189,11 @@ def _rank(value: Any, lone: bool) -> int:
     if isinstance(value, Tensor):
         return value.ndim - (not lone)
     return value.ndim if isinstance(value, RaggedBatch) else -2
+
+
+def _nesting(outputs: dict[Any, Any]) -> str:
+    nested = [key for key, value in outputs.items() if isinstance(value, Mapping)]
+    return f" {nested} are dicts, as from a StackDataset: make one flat dict." if nested else ""
 
 
 def _holds_image(value: Any, ndim: int) -> bool:
@@ -199,6 +213,18 @@ def role_of(key: Any, value: Any) -> str | None:
         return mark
     named = isinstance(key, str) and f"_{key}".lower().endswith(("_mask", "_masks"))
     return "Mask" if named or getattr(value, "dtype", None) is torch.bool else None
+
+
+def valid_mask(outputs: dict[Any, Any], key: Any) -> Tensor | None:
+    """The mask that ``Collate(pad=...)`` has added for an output: false on its padding."""
+    mask = outputs.get(f"{key}_valid")
+    fits = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim == outputs[key].ndim
+    return mask if fits else None
+
+
+def marks_padding(key: Any) -> bool:
+    """Whether an output is named as a `valid_mask` is."""
+    return isinstance(key, str) and key.endswith("_valid")
 
 
 def shared_grid(parts: list[Part], names: str | None) -> tuple[str, list[list[int]]]:

@@ -26,10 +26,10 @@ def fill_boxes(
     They are ``(1 or N, regions, 2, axes)`` int64: starts, then stops, within bounds.
     """
     pieces = [batch] if isinstance(batch, Tensor) else list(batch)
-    in_rows = channel is None or channel < max(axes) - 1  # whether a plane has one fill
-    if in_rows and on_host(*pieces, boxes, fill):
-        if not inplace or all(piece.is_contiguous() for piece in pieces):
-            return _fill_on_host(batch, pieces, np.asarray(boxes), axes, fill, channel, inplace)
+    by_plane = channel is None or channel < max(axes) - 1  # whether a plane has one fill
+    writable = not inplace or all(piece.is_contiguous() for piece in pieces)
+    if by_plane and writable and on_host(*pieces, boxes, fill):
+        return _fill_on_host(batch, pieces, np.asarray(boxes), axes, fill, channel, inplace)
 
     def dense(data: Tensor, boxes: Numbers, fill: Tensor) -> Tensor:
         return _blend(data, _box_mask(data, boxes, axes), spread(fill, channel, data), inplace)

@@ -99,7 +99,10 @@ def _run(planes: Tensor, mix: mixing.Mix) -> Tensor:
 
 
 class ConvertColor(Transform):
-    """`convert_color` as a module. It takes that function's arguments, and ``keys``."""
+    """`convert_color` as a module. It takes that function's arguments, and ``keys``.
+
+    ``(N, C, H, W)`` gets the target's 1 or 3 channels, and keeps its dtype unless one is given.
+    """
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.errors import UsageError
 from .base import Keys, Part, Transform, shared_grid
 from .draws import RandomTransform
-from .layout import Batch, each, find_axes, sample_ndim, sizes, stacked
+from .layout import Batch, each, find_axes, sample_ndim, sizes, spatial_names, stacked
 from .parameters import Numbers, Size, as_rows, as_size, to_device
 from .windows import read_windows
 
@@ -22,7 +22,7 @@ def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) ->
         corner: ``(axes,)`` or ``(N, axes)`` integers: the window's first pixel, such as (y, x).
             A window that leaves its sample is an error, or, if the corners are on a device or
             being compiled and so cannot be looked at, is moved back inside.
-        size: One length for all the axes, or one for each.
+        size: One length for all the axes, or one for each. Two cut only the H and W of a volume.
         layout: A letter for each axis of one sample: W, HW or CHW by default.
 
     Example:
@@ -30,7 +30,7 @@ def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) ->
         tensor([[0, 1],
                 [6, 7]])
     """
-    axes = find_axes(None, layout, sample_ndim(batch))
+    axes = find_axes(_cut(size, layout, batch), layout, sample_ndim(batch))
     shape = as_size(size, len(axes))
 
     def dense(data: Tensor, corners: Numbers) -> Tensor:
@@ -48,9 +48,20 @@ def crop(batch: Batch, corner: Any, size: Size, *, layout: str | None = None) ->
     return stacked(each(batch, dense, as_rows("corner", corner, batch, torch.int64, len(axes))))
 
 
+def _cut(size: Size, layout: str | None, batch: Batch) -> str:
+    """The names of the axes that ``size`` is for."""
+    names = spatial_names(layout, sample_ndim(batch))
+    return (
+        "HW"
+        if names == "DHW" and isinstance(size, (list, tuple, np.ndarray)) and len(size) == 2
+        else names
+    )
+
+
 class RandomCrop(RandomTransform):
     """Cut a window of ``size`` at a random place in each sample. See `crop`.
 
+    ``size`` is one number, or one for each of D, H and W. The result is dense, of the same dtype.
     Like every random module it does nothing in ``eval()``. Follow it with a `CenterCrop` of the
     same size, which then costs nothing in training, for that size in both modes.
     """
@@ -65,7 +76,7 @@ class RandomCrop(RandomTransform):
 
     def draw(self, parts: list[Part]) -> Numbers:
         """``(N, axes)`` corners."""
-        names, grid = shared_grid(parts, None)
+        names, grid = shared_grid(parts, _cut(self.size, parts[0].layout, parts[0].data))
         room = np.subtract(grid, [n - 1 for n in as_size(self.size, len(names))])
         return (self.uniform(parts, len(names)) * room).astype(np.int64)
 
@@ -74,7 +85,10 @@ class RandomCrop(RandomTransform):
 
 
 class CenterCrop(Transform):
-    """Cut a window of ``size`` from the middle, rounding its corner down. See `crop`."""
+    """Cut a window of ``size`` from the middle, rounding its corner down. See `crop`.
+
+    ``size`` is one number, or one for each of D, H and W. The result is dense, of the same dtype.
+    """
 
     moves_pixels = True
 
@@ -83,7 +97,9 @@ class CenterCrop(Transform):
         self.size = size
 
     def transform(self, part: Part) -> Batch:
-        axes = find_axes(None, part.layout, sample_ndim(part.data))
+        axes = find_axes(
+            _cut(self.size, part.layout, part.data), part.layout, sample_ndim(part.data)
+        )
         shape, grid = as_size(self.size, len(axes)), sizes(part.data, axes)
         if isinstance(part.data, Tensor) and grid == [shape]:
             return part.data

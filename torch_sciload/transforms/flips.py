@@ -44,6 +44,8 @@ def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str |
 def rot90(batch: B, turns: Any, *, layout: str | None = None) -> B:
     """Turn each sample by quarters from H towards W, as ``torch.rot90`` does.
 
+    The dtype is kept, and an odd turn makes ``(N, ..., H, W)`` into ``(N, ..., W, H)``.
+
     Args:
         batch: ``(N, ...)`` or a RaggedBatch. A dense batch of samples that are not square takes
             one number of turns for all.
@@ -80,6 +82,7 @@ class RandomFlip(RandomTransform):
     """Reverse each of ``axis_names`` with chance ``p``, for each sample apart. See `flip`.
 
     By default the axes are D, H and W, where they exist; ``"W"`` only mirrors left and right.
+    ``(N, ...)`` keeps its shape and dtype.
     """
 
     moves_pixels = True
@@ -110,6 +113,7 @@ class RandomFlip(RandomTransform):
 class RandomRot90(RandomTransform):
     """Turn each sample by 0 to 3 quarters. A dense batch must be square. See `rot90`.
 
+    ``(N, ..., H, W)`` keeps its shape and dtype; an odd turn exchanges a ragged sample's H and W.
     Follow it with ``RandomFlip(axis_names="W")`` for all eight symmetries of a square.
     """
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from ..core.jit import kernel
-from .base import Part
+from .base import Part, marks_padding
 from .layout import working_dtype
 from .parameters import saturate
 
@@ -32,8 +32,9 @@ def interpolates(mode: str | None, dtype: torch.dtype) -> bool:
 def mode_for(mode: Mode, part: Part) -> str | None:
     """One output's mode. Among several, an integer one must be singled out to be interpolated."""
     chosen = part.option(mode)
-    if chosen == "bilinear" and isinstance(mode, str) and len(part.keys) > 1:
-        chosen = None
+    if chosen == "bilinear" and isinstance(mode, str):
+        alone = [key for key in part.keys if not marks_padding(key)] == [part.key]
+        chosen = chosen if alone else None
     return chosen or _MODES.get(part.role)
 
 

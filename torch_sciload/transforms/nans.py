@@ -19,8 +19,10 @@ from .parameters import choose, fill_for, spread
 
 # Without its sign, a float's bits are above those of infinity if it is NaN.
 _INFINITY = {
-    dtype: words(torch.full((1,), torch.inf, dtype=dtype, device="cpu"))[0].item()
-    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    torch.float16: 0x7C00,
+    torch.bfloat16: 0x7F80,
+    torch.float32: 0x7F80 << 16,
+    torch.float64: 0x7FF0 << 48,
 }
 
 

@@ -1,5 +1,6 @@
 """Centring and scaling, by given statistics or by each sample's own."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from ..core.jit import kernel
-from .base import Keys, Part, Transform, named_keys
+from .base import Keys, Part, Transform, images, named_keys, role_of, valid_mask
 from .host import array, floats_like, launch, on_host
 from .layout import B, Batch, each, float_dtype, sample_ndim, working_dtype
 from .parameters import Numbers, as_numbers, as_tensor, per_channel, spread
@@ -73,7 +74,8 @@ class Normalize(Transform):
 
     Args:
         mean: A number or ``(C,)``, a mapping of keys to those, or what ``dataset.stats()`` gives.
-            With none, each sample is normalized by the statistics of its own finite values.
+            With none, each sample is normalized by the statistics of its own finite values,
+            less the padding that ``"<key>_valid"`` marks.
         std: A number or ``(C,)``, or a mapping. Where it is 0 the values are only centred.
         method: A sample's statistics: ``"mean_std"``, ``"median_mad"`` or ``"percentile"``.
             See `sample_statistics`.
@@ -131,13 +133,38 @@ class Normalize(Transform):
             raise UsageError(f"The {name} is {constants.tolist()}, by which nothing can be scaled.")
         return constants
 
-    def transform(self, part: Part) -> Batch:
+    def inverse(self) -> "Normalize":
+        """The module that undoes this one, to rounding. It needs ``mean`` and ``std``."""
         if self.mean is None:
-            options = {"percentiles": self.percentiles, "per_channel": self.per_channel}
-            method = self.method or "mean_std"
-            found = sample_statistics(part.data, method, layout=part.layout, **options)  # type: ignore[arg-type]
-            return normalize(part.data, *found, layout=part.layout)
-        mean, std = (v.get(part.key) if isinstance(v, dict) else v for v in (self.mean, self.std))
+            raise UsageError("Each sample's own statistics are not kept. Use sample_statistics.")
+        keyed = [list(it) for it in (self.mean, self.std) if isinstance(it, dict)]
+        means, stds, undo = {}, {}, copy.deepcopy(self)
+        for key in keyed[0] if keyed else [None]:
+            mean, std = self._statistics(key)
+            stds[key] = 1 / std.masked_fill(std == 0, 1)
+            means[key] = -mean * stds[key]
+        undo.mean, undo.std = (means, stds) if keyed else (means[None], stds[None])
+        return undo
+
+    def _statistics(self, key: Any) -> tuple[Tensor, Tensor]:
+        mean, std = (v.get(key) if isinstance(v, dict) else v for v in (self.mean, self.std))
         if mean is None or std is None:
-            raise UsageError(f"Normalize has no statistics for {part.key!r}. Check keys=.")
-        return normalize(part.data, mean, std, layout=part.layout)
+            raise UsageError(f"Normalize has no statistics for {key!r}. Check keys=.")
+        return mean, std
+
+    def transform(self, part: Part) -> Batch:
+        data: Any = part.data
+        if self.mean is None:
+            if (valid := valid_mask(part.outputs, part.key)) is not None:
+                data = data.to(working_dtype(data.dtype)).where(valid, torch.nan)
+            options: Any = {"percentiles": self.percentiles, "per_channel": self.per_channel}
+            found = sample_statistics(
+                data, self.method or "mean_std", layout=part.layout, **options
+            )
+            return normalize(part.data, *found, layout=part.layout)
+        if self.keys is None and part.key != "image" and isinstance(self.mean, dict):
+            known = {key: value for key, value in part.outputs.items() if key in self.mean}
+            arrays = [k for k in images(known, part.lone, 1) if role_of(k, known[k]) != "Mask"]
+            if len(arrays) > 1:
+                raise UsageError(f"Normalize has statistics for {arrays}. List some in keys=.")
+        return normalize(data, *self._statistics(part.key), layout=part.layout)

@@ -205,7 +205,10 @@ def _across(rows: Any, x0: Any, wx: Any, taps: int, t0: Any, t1: Any, t2: Any, t
 
 
 class Resize(Transform):
-    """Resample every image to ``size``. See `resize`, and `RandomAffine` for ``mode``."""
+    """Resample every image to ``size``: ``(height, width)``, or one number for both.
+
+    The result is ``(N, ..., *size)``, of the same dtype. See `resize`; `RandomAffine` for ``mode``.
+    """
 
     moves_pixels = True
 
@@ -225,6 +228,7 @@ class RandomResizedCrop(RandomTransform):
     It does nothing in ``eval()``. Follow it with `Resize` for the same size in both modes.
 
     Args:
+        size: ``(height, width)``, or one number for both. The dtype is kept.
         area: The fraction of the sample that the box covers, or its range.
         aspect: The box's width over its height, or its range.
         mode: As in `RandomAffine`.

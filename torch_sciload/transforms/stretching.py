@@ -112,7 +112,10 @@ def _stretch(first: int, last: int, data: Any, out: Any, kind: int, gain: Any, s
 
 
 class Stretch(Transform):
-    """Compress the dynamic range with ``"asinh"``, ``"log"`` or ``"sqrt"``. See `stretch`."""
+    """Compress the dynamic range with ``"asinh"``, ``"log"`` or ``"sqrt"``. See `stretch`.
+
+    ``(N, ...)`` keeps its shape. Floats keep their dtype, and integers become float32.
+    """
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
-from .base import Keys, Part, shared_grid
+from .base import Keys, Part, marks_padding, shared_grid
 from .draws import RandomTransform
 from .host import array, launch, on_host, words
 from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
@@ -201,7 +201,8 @@ def _bilinear(
 class RandomAffine(RandomTransform):
     """Shear, scale and turn each sample about its centre, then shift it. See `warp_affine`.
 
-    A single number ``x`` for ``degrees`` or ``shear`` stands for the range ``(-x, x)``.
+    ``(N, ..., H, W)`` keeps its shape and dtype. A single number ``x`` for ``degrees`` or
+    ``shear`` stands for the range ``(-x, x)``.
 
     Args:
         degrees: The range of the turn, from H towards W: anticlockwise with row 0 on top.
@@ -250,6 +251,7 @@ class RandomAffine(RandomTransform):
 
     def apply_draw(self, part: Part, drawn: Numbers) -> Batch:
         mode, fill = mode_for(self.mode, part), part.option(self.fill_value, 0)
+        fill = 0 if marks_padding(part.key) else fill
         return warp_affine(part.data, drawn, mode=mode, fill_value=fill, layout=part.layout)
 
 
@@ -275,7 +277,10 @@ def _both_ways(limit: Any) -> Any:
 
 
 class RandomRotation(RandomAffine):
-    """Turn each sample about its centre, by default by any angle. See `RandomAffine`."""
+    """Turn each sample about its centre, by default by any angle.
+
+    ``(N, ..., H, W)`` keeps its shape and dtype. See `RandomAffine` for the arguments.
+    """
 
     def __init__(
         self,
