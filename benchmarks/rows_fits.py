@@ -82,6 +82,7 @@ SETS: dict[str, tuple[Maker, int, list[int], int]] = {
     "HDU 60 of 62, 256x256 int16": (extensions(256, ["i2"] * 61), 16, [60], 8),
     "512x512 int16 with BSCALE": (scaled, 128, [0], 32),
     "1024x1024 float32, square Rice tiles": (tiled(1024, "f4", tile_shape=(128, 128)), 16, [1], 8),
+    "64x64 int16, square Rice tiles": (tiled(64, "i2", tile_shape=(16, 16)), 256, [1], 64),
     "512x512 int16, HCOMPRESS": (tiled(512, "i2", "HCOMPRESS_1"), 16, [1], 8),
     "512x512 float32, lossy smoothed HCOMPRESS": (
         tiled(512, "f4", "HCOMPRESS_1", hcomp_scale=2.5, hcomp_smooth=1), 16, [1], 8,
@@ -89,6 +90,9 @@ SETS: dict[str, tuple[Maker, int, list[int], int]] = {
     "1024x1024 int32 mask, PLIO": (mask, 16, [1], 8),
     "one 500 MB cube": (plain((125, 1000, 1000)), 1, [0], 1),
     "ragged spectra": (lambda rng: plain((rng.integers(2000, 6000),))(rng), 2048, [0], 256),
+    "ragged images, 200 to 600 pixels a side": (
+        lambda rng: plain(tuple(rng.integers(200, 600, 2)))(rng), 128, [0], 32,
+    ),
 }  # fmt: skip
 STAMPS = "64x64 float32"
 
@@ -194,8 +198,9 @@ declare("1024x1024 int16, Rice", target=2.5)
 declare("1024x1024 float32, Rice", target=2.5)
 declare("256x256 float32, .fits.gz", target=1.7)
 declare("1024x1024 int16, GZIP_2", target=1.2)
-for data in list(SETS)[7:-1]:
+for data in list(SETS)[7:-2]:
     declare(data, tolerance=1e-3 * ("BSCALE" in data))
+declare("ragged images, 200 to 600 pixels a side", through=ragged)
 declare("ragged spectra", through=ragged)
 declare("ragged spectra", "padded", through=padded)
 declare("ragged spectra", "dataset[i]", through=indexing)

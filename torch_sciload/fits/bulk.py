@@ -16,7 +16,7 @@ from .grids import WCS_KEYWORD, wcs_checksum
 from .layout import LAYOUT, MOST_IMAGE_BYTES, describe_image, describe_tiles
 from .scaling import scale_in_place
 from .scan import HDU, Record
-from .tiles import TILE, decode_tiles, locate_tiles
+from .tiles import decode_image
 from .wrapping import gunzip, gzip_length
 
 MOST_AXES = 8
@@ -48,11 +48,9 @@ _MIX = 0x2545F4914F6CDD1D
 _SLOT_BYTES = SLOT.itemsize
 _HEADER_BYTES = 288 * scan.BLOCK
 _SMALL_BYTES = 1 << 16  # a file this small is read whole: system calls are its main cost
-_TILES_AT_ONCE = 1024
 # Where things lie in a call's working memory, after an `HDU`.
 _LAYOUT_AT = HDU.itemsize
-_TILES_AT = _LAYOUT_AT + LAYOUT.itemsize
-_HEADER_AT = _TILES_AT + _TILES_AT_ONCE * TILE.itemsize
+_HEADER_AT = _LAYOUT_AT + LAYOUT.itemsize
 _SMALL_AT = _HEADER_AT + _HEADER_BYTES
 
 
@@ -256,25 +254,8 @@ def _read_plain(handle: int, image: Record, address: int) -> bool:
 
 @on_demand
 def _read_tiled(handle: int, work: int, length: int, slot_at: int) -> int:
-    """Fill a slot from a compressed image, if its tiles are runs of pixels. 0 on failure."""
+    """Fill a slot from a compressed image. 0 on failure."""
     image, slot = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0], array_at(slot_at, 1, SLOT)[0]
     if describe_tiles(array_at(work + _HEADER_AT, length, np.uint8), image):
         return 0
-    inner = 1
-    for axis in range(image.ndim - 1, -1, -1):
-        side, tile = image.shape[axis], image.tile[axis]
-        if tile < side and inner < image.tile_count:
-            uneven = side % tile and inner * side < image.count
-            if uneven or inner * tile < image.tile_count:
-                return 0
-        inner *= side
-    stride = image.tile_count * (image.dtype & 15)
-    for first in range(0, image.tiles if _fits(image, slot) else 0, _TILES_AT_ONCE):
-        tiles = array_at(work + _TILES_AT, min(_TILES_AT_ONCE, image.tiles - first), TILE)
-        for k in range(len(tiles)):
-            tiles[k].number, tiles[k].needed = first + k, image.tile_count
-        if locate_tiles(handle, image, tiles) >= 0:
-            return 0
-        if decode_tiles(handle, image, tiles, slot.address + first * stride, stride) >= 0:
-            return 0
-    return 1
+    return int(not _fits(image, slot) or decode_image(handle, image, slot.address))

@@ -28,6 +28,7 @@ class Image:
     Attributes:
         dtype: That of the physical values, as astropy gives them.
         tile_shape: None unless the image is tile-compressed.
+        stored: Its offset, and the width and flip to read it with; None if tiled or scaled.
     """
 
     def __init__(self, hdu: Hdu) -> None:
@@ -42,6 +43,8 @@ class Image:
         self.tile_shape = tuple(record["tile"][:ndim].tolist()) if self._algorithm else None
         self._start, self._flip = int(record["start"]), int(record["flip"])
         self._width, self._scaled = abs(int(record["bitpix"])) // 8, bool(record["scaled"])
+        plain = self.tile_shape is None and not self._scaled
+        self.stored = (self._start, self._width, self._flip) if plain else None
 
     def read(self, source: Source, boxes: Boxes, threads: int = 1) -> None:
         """Fill the part of each box that lies within the image."""

@@ -26,7 +26,7 @@ from .selectors import Selector, encoded, keyword_codes, when_tiled
 
 _OPEN_COST = 1 << 16  # as many bytes could be copied in the time that it takes to open a file
 _SHARED_BYTES = 1 << 21  # an image this large is worth dividing among threads
-_MOST_SPARE_BYTES = 32 << 20  # to set aside for images whose sizes are not known
+_MOST_SPARE_BYTES = 32 << 20  # set aside for an output, beyond what its last batch took
 _MOST_NOTES = 1 << 20
 _CLOCK_TICK_NS = 3 * 10**9  # a file changed since then might change again and keep its date
 _MOST_KEPT_OUTPUTS = 16_384  # of remote files; an image takes 2 kB
@@ -96,7 +96,7 @@ class FileReader:
         return _Bet(form, arrays[0].nbytes, codes[: len(_ANY_FORM)])
 
     def _read_in_bulk(self, indices: Ints, batch: Batch) -> bool:
-        """Returns whether every image had the form that was bet on."""
+        """Returns whether all went as the bets said."""
         size, bets, columns, rooms = batch.size, self._bets, [], []
         if size > self._last_size and size * self._nbytes > _MOST_SPARE_BYTES:
             bets = [_Bet()] * len(bets)  # that may have been one huge sample among small ones
@@ -104,7 +104,7 @@ class FileReader:
             if form and codes:
                 columns.append(buffers.empty((size, *form[0]), form[1]))
             else:
-                nbytes = (2 * nbytes + 63) & -64 if 2 * size * nbytes <= _MOST_SPARE_BYTES else 0
+                nbytes = (nbytes + min(nbytes, _MOST_SPARE_BYTES // size) + 63) & -64
                 columns.append(buffers.empty((size * nbytes,), np.uint8))
             rooms.append((address(columns[-1]), nbytes, *(codes or _ANY_FORM)))
         for keyword in self._keywords.values():
@@ -114,7 +114,8 @@ class FileReader:
         if self._serve(indices, np.array(rooms), slots, self._nbytes, batch):
             if prepare_wanted():
                 return self._read_in_bulk(indices, batch)
-            return self._finish(indices, slots, bets, columns, batch)
+            self._finish(indices, slots, bets, columns, batch)
+            return False
         won = True
         for r, name in enumerate(self._names):
             if r < len(bets) and not bets[r].codes:
@@ -142,8 +143,8 @@ class FileReader:
 
     def _finish(
         self, indices: Ints, slots: bulk.Records, bets: list[_Bet], columns: list[Any], batch: Batch
-    ) -> bool:
-        """Deal with the slots that are not done. Returns as `_read_in_bulk` does."""
+    ) -> None:
+        """Deal with the slots that are not done."""
         states = slots["state"]
         placed = states.max(1) <= bulk.CARD
         for name, bet, column in zip(self._images, bets, columns):
@@ -161,17 +162,16 @@ class FileReader:
                     batch.put(name, k, as_output(value_at(cards[k], places[k]), keyword, ""))
                 except DataError:
                     done[k] = False
-        complete = bool((placed & done).all())
-        for r, (name, bet) in enumerate(zip(self._images, bets)):
-            if not bet.codes:
-                views = _views(columns[r], slots[placed, r])
-                if complete:
-                    batch.adopt(name, views)
-                else:
-                    batch.assign(name, np.flatnonzero(placed), views)
         rest = np.flatnonzero(~done).tolist()
         batch.each(lambda k: self._read_one(int(indices[k]), k, batch), rest)
-        return complete and all(bet.codes for bet in bets)
+        placed = np.flatnonzero(placed & done)
+        for r, (name, bet) in enumerate(zip(self._images, bets)):
+            if not bet.codes and len(placed):
+                arrays = list(batch.column(name))
+                for k, view in zip(placed.tolist(), _views(columns[r], slots[placed, r])):
+                    arrays[k] = view
+                batch.discard(name)
+                batch.adopt(name, arrays)
 
     def _retry(
         self, indices: Ints, slots: bulk.Records, positions: Ints, batch: Batch

@@ -7,9 +7,20 @@ import numpy as np
 
 from ..core.jit import address_of, char, kernel
 from ..core.syscalls import Bytes, read_at
-from .cards import BAD, CARD, LOGICAL, digest, find, integer, name, number, numbered, straighten
-
-from .cards import word, word_at  # isort: skip
+from .cards import (
+    BAD,
+    CARD,
+    LOGICAL,
+    digest,
+    find,
+    integer,
+    name,
+    number,
+    numbered,
+    straighten,
+    word,
+    word_at,
+)
 
 BLOCK = 2880
 MOST_HEADER_BYTES = 200_016 * CARD

@@ -25,6 +25,7 @@ UNREADABLE, MISPLACED, DAMAGED, UNUSUAL, NO_MEMORY = range(1, 6)
 Tiles = NDArray[np.void]
 
 _TABLE_BYTES = 16384
+_TILE_BYTES, _TILES_AT_ONCE = TILE.itemsize, 1024
 
 
 @kernel
@@ -103,6 +104,51 @@ def decode_tiles(handle: int, image: Record, tiles: Tiles, target: int, stride: 
             break
     free(work)
     return failed
+
+
+@kernel
+def decode_image(handle: int, image: Record, target: int) -> bool:
+    """Put the physical values of a whole image at ``target``. False for any fault."""
+    direct, inner = True, 1  # whether tiles follow one another in the image, and so need no moving
+    for axis in range(image.ndim - 1, -1, -1):
+        side, tile = image.shape[axis], image.tile[axis]
+        if tile < side and inner < image.tile_count:
+            uneven = side % tile and inner * side < image.count
+            direct &= not uneven and inner * tile == image.tile_count
+        inner *= side
+    stride = image.tile_count * (image.dtype & 15)
+    step = _TILES_AT_ONCE if direct else max(1, min(CACHE_BYTES // stride, _TILES_AT_ONCE))
+    work = malloc(step * (_TILE_BYTES + (0 if direct else stride)))
+    good, first = work != 0, 0
+    while good and first < image.tiles:
+        tiles = array_at(work, min(step, image.tiles - first), TILE)
+        for k in range(len(tiles)):
+            tiles[k].number, tiles[k].needed = first + k, image.tile_count
+        out = target + first * stride if direct else work + step * _TILE_BYTES
+        good = locate_tiles(handle, image, tiles) < 0
+        good = good and decode_tiles(handle, image, tiles, out, stride) < 0
+        for k in range(len(tiles) if good and not direct else 0):
+            _place(image, tiles[k], out + k * stride, target)
+        first += step
+    free(work)
+    return good
+
+
+@kernel
+def _place(image: Record, tile: Record, source: int, target: int) -> None:
+    """Copy a decoded tile to its place in the image, a row at a time."""
+    itemsize, done = image.dtype & 15, 0
+    while done < tile.count:
+        number, rest, at, inner, run = tile.number, done, 0, 1, 0
+        for axis in range(image.ndim - 1, -1, -1):
+            length, side = image.shape[axis], image.tile[axis]
+            across = (length + side - 1) // side
+            corner, number = number % across * side, number // across
+            side = min(side, length - corner)
+            at, rest = at + (corner + rest % side) * inner, rest // side
+            inner, run = inner * length, run or side
+        copy_bytes(target + at * itemsize, source + done * itemsize, run * itemsize)
+        done += run
 
 
 @kernel
