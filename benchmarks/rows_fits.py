@@ -210,6 +210,7 @@ declare(STAMPS, "Subset", through=subset)
 declare(STAMPS, "a + b", through=summed)
 declare(STAMPS, "DeviceLoader", through=device_loader)
 declare(STAMPS, "header=", keywords=("REDSHIFT", "EXPTIME", "OBJECT"))
+declare(STAMPS, "header=, dataset[i]", through=indexing, keywords=("REDSHIFT", "OBJECT"))
 declare(
     STAMPS, "transform=", transform=lambda sample: {"0": sample["0"] * 2}, finish=lambda x: x * 2
 )

@@ -66,13 +66,13 @@ def read_files(
     slots: Records,
     first: int,
 ) -> int:
-    """Fill ``slots[n]`` from file ``indices[n]``. Returns how many slots are not `DONE`.
+    """Fill ``slots[n]`` from file ``indices[n]``. Returns the worst state of any slot.
 
     Unless ``rooms`` is empty, it has each output's address, stride and form, to start slots with.
     These files then get a stride each, after the ``first`` strides, and lie one after another.
     ``notes`` has a row for each of the first files, kept for those last changed before ``settled``.
     """
-    work, unfinished = malloc(_SMALL_AT + 64 + _SMALL_BYTES), 0
+    work, worst = malloc(_SMALL_AT + 64 + _SMALL_BYTES), DONE
     for n in range(len(indices)):
         for r in range(len(rooms)):
             slot, start, stride = slots[n, r], rooms[r, 0], rooms[r, 1]
@@ -102,9 +102,9 @@ def read_files(
                     notes[index, r].seal = _seal(slots[n, r].note, version)
         for r in range(len(requests)):
             slots[n, r].state = slots[n, r].state if good else UNREAD
-            unfinished += slots[n, r].state != DONE
+            worst = max(worst, slots[n, r].state)
     free(work)
-    return unfinished
+    return worst
 
 
 @kernel

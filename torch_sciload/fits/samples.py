@@ -97,31 +97,40 @@ class FileReader:
 
     def _read_in_bulk(self, indices: Ints, batch: Batch) -> bool:
         """Returns whether all went as the bets said."""
-        size, bets, columns, rooms = batch.size, self._bets, [], []
-        if size > self._last_size and size * self._nbytes > _MOST_SPARE_BYTES:
+        bets = self._bets
+        if batch.size > self._last_size and batch.size * self._nbytes > _MOST_SPARE_BYTES:
             bets = [_Bet()] * len(bets)  # that may have been one huge sample among small ones
+        columns, rooms = self._set_aside(bets, batch.size)
+        slots = np.empty((batch.size, len(rooms)), bulk.SLOT)
+        worst = self._serve(indices, rooms, slots, self._nbytes, batch)
+        if worst == bulk.UNREAD and prepare_wanted():
+            return self._read_in_bulk(indices, batch)
+        if worst > bulk.CARD or (worst == bulk.CARD and self._put_keywords(slots, columns, batch)):
+            self._finish(indices, slots, bets, columns, batch)
+            return False
+        won = True
+        for r, name in enumerate(self._names if worst == bulk.DONE else self._images):
+            if r < len(bets) and not bets[r].codes:
+                views, won = _views(columns[r], slots[:, r]), False
+                columns[r] = views if len(views) > 1 else views[0][None]
+            batch.adopt(name, columns[r])
+        return won
+
+    def _set_aside(self, bets: list[_Bet], size: int) -> tuple[list[Any], Ints]:
+        """An array for each output, and those as the rooms of `bulk.read_files`."""
+        columns, rooms = [], []
         for form, nbytes, codes in bets:
             if form and codes:
                 columns.append(buffers.empty((size, *form[0]), form[1]))
             else:
-                nbytes = (nbytes + min(nbytes, _MOST_SPARE_BYTES // size) + 63) & -64
+                spare = min((size + 2) * nbytes, _MOST_SPARE_BYTES)
+                nbytes = (nbytes + spare // size + 63) & -64
                 columns.append(buffers.empty((size * nbytes,), np.uint8))
             rooms.append((address(columns[-1]), nbytes, *(codes or _ANY_FORM)))
         for keyword in self._keywords.values():
             columns.append(np.empty(size, np.int64 if keyword.integer else np.float64))
             rooms.append((address(columns[-1]), 8, *_ANY_FORM))
-        slots = np.empty((size, len(rooms)), bulk.SLOT)
-        if self._serve(indices, np.array(rooms), slots, self._nbytes, batch):
-            if prepare_wanted():
-                return self._read_in_bulk(indices, batch)
-            self._finish(indices, slots, bets, columns, batch)
-            return False
-        won = True
-        for r, name in enumerate(self._names):
-            if r < len(bets) and not bets[r].codes:
-                columns[r], won = _views(columns[r], slots[:, r]), False
-            batch.adopt(name, columns[r])
-        return won
+        return columns, np.array(rooms)
 
     def _serve(
         self, indices: Ints, rooms: Ints, slots: bulk.Records, nbytes: int, batch: Batch
@@ -130,21 +139,35 @@ class FileReader:
         given = self._files.names, self._files.starts, self._notes, settled, self._requests
         if batch.threads == 1 or len(indices) == 1:
             return bulk.read_files(*given, indices, rooms, slots, 0)
-        unfinished = []
+        states = []
 
         def read(part: slice) -> None:
-            unfinished.append(
-                bulk.read_files(*given, indices[part], rooms, slots[part], part.start)
-            )
+            states.append(bulk.read_files(*given, indices[part], rooms, slots[part], part.start))
 
         cost = len(indices) * (nbytes + _OPEN_COST)
         threads.run(read, threads.split(len(indices), cost, batch.threads), batch.threads)
-        return sum(unfinished)
+        return max(states)
+
+    def _put_keywords(self, slots: bulk.Records, columns: list[Any], batch: Batch) -> list[int]:
+        """Returns the positions that have a bad card."""
+        states, failed = slots["state"].T.tolist(), []
+        for r, (name, keyword) in enumerate(self._keywords.items(), len(self._images)):
+            batch.discard(name)
+            if bulk.DONE in states[r]:
+                batch.adopt(name, columns[r])
+            if bulk.CARD in states[r]:
+                cards, places = slots["card"][:, r], slots["place"][:, r].tolist()
+                for k in (k for k, state in enumerate(states[r]) if state == bulk.CARD):
+                    try:
+                        batch.put(name, k, as_output(value_at(cards[k], places[k]), keyword, ""))
+                    except DataError:
+                        failed.append(k)
+        return failed
 
     def _finish(
         self, indices: Ints, slots: bulk.Records, bets: list[_Bet], columns: list[Any], batch: Batch
     ) -> None:
-        """Deal with the slots that are not done."""
+        """Keep the samples that were read, retry those that did not fit, and go on singly."""
         states = slots["state"]
         placed = states.max(1) <= bulk.CARD
         for name, bet, column in zip(self._images, bets, columns):
@@ -153,15 +176,7 @@ class FileReader:
         if len(again := np.flatnonzero(states.max(1) == bulk.MISFIT)):
             slots[again] = self._retry(indices[again], slots[again], again, batch)
         done = states.max(1) <= bulk.CARD
-        for r, (name, keyword) in enumerate(self._keywords.items(), len(bets)):
-            if len(plain := np.flatnonzero(done & (states[:, r] == bulk.DONE))):
-                batch.assign(name, plain, columns[r][plain])
-            cards, places = slots["card"][:, r], slots["place"][:, r].tolist()
-            for k in np.flatnonzero(done & (states[:, r] == bulk.CARD)).tolist():
-                try:
-                    batch.put(name, k, as_output(value_at(cards[k], places[k]), keyword, ""))
-                except DataError:
-                    done[k] = False
+        done[self._put_keywords(slots, columns, batch)] = False
         rest = np.flatnonzero(~done).tolist()
         batch.each(lambda k: self._read_one(int(indices[k]), k, batch), rest)
         placed = np.flatnonzero(placed & done)
