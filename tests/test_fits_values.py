@@ -273,7 +273,7 @@ def test_later_epochs_give_what_the_first_gave_until_a_file_is_replaced(tmp_path
         path = new.replace(tmp_path / f"{k}.fits")
         expected[k] = by_astropy(path, 1), fits.getval(path, "KEY")
 
-    shapes = [(4, 6), (4, 6), (4, 6), (24,), (2, 3, 4), (2, 3, 2, 2)]
+    shapes = [(4, 6), (4, 6), (4, 6), (70_000,), (2, 3, 4), (2, 3, 2, 2)]
     for k, shape in enumerate(shapes):
         write(k, shape, 40 * k)
     dataset = sl.FitsDataset(tmp_path, header=["KEY"])

@@ -31,10 +31,9 @@ _FIELDS = (
     "word", "tiled_word", "long_name", "in_primary",
 )  # fmt: skip
 REQUEST = np.dtype([(field, "i8") for field in _FIELDS])
-# What spares later reads a file's headers: where an unscaled image starts, or a keyword's bits.
-NOTE = np.dtype(
-    [("seal", "i8"), ("start", "i8"), ("shape", "i4", 3), ("dtype", "i2"), ("ndim", "i2")]
-)
+# What spares later reads a file's headers: where an unscaled image starts, with zeros after its
+# last axis; or a keyword's bits. With a dtype of 0 there is no note.
+NOTE = np.dtype([("seal", "i8"), ("start", "i8"), ("shape", "u2", 3), ("dtype", "i2")])
 # One output of one file. A form is a dtype as in `LAYOUT`, the number of axes, and their lengths.
 # With a dtype of 0, it takes any image of up to `room` bytes.
 SLOT = np.dtype(
@@ -83,7 +82,7 @@ def read_files(
             copy_bytes(address_of(slot.form), address_of(rooms[r]) + 16, 8 * len(slot.form))
         for r in range(len(requests)):
             slot = slots[n, r]
-            slot.state, slot.hits, slot.note.ndim = UNREAD, 0, 0
+            slot.state, slot.hits, slot.note.dtype = UNREAD, 0, 0
             slot.channel_axis = requests[r].channel_axis
         good, index = False, indices[n]
         fd = syscalls.open_path(address_of(names) + starts[index]) if work else -1
@@ -97,7 +96,7 @@ def read_files(
             good &= stamp == syscalls.stamp_of(fd)
             syscalls.close(fd)
             for r in range(len(requests) if good and index < len(notes) and mtime < settled else 0):
-                if slots[n, r].note.ndim:
+                if slots[n, r].note.dtype:
                     notes[index, r] = slots[n, r].note
                     notes[index, r].seal = _seal(slots[n, r].note, version)
         for r in range(len(requests)):
@@ -108,10 +107,20 @@ def read_files(
 
 
 @kernel
+def _take_note(image: Record, note: Record) -> None:
+    note.start, note.dtype = image.start, 0 if image.scaled or image.ndim > 3 else image.dtype
+    for axis in range(3):
+        note.shape[axis] = length = image.shape[axis] if axis < image.ndim else 0
+        note.dtype *= length < 1 << 16
+
+
+@kernel
 def _seal(note: Record, version: int) -> int:
     """Ties a note to one version of its file. One that is being written does not match, either."""
-    total = ((version * _MIX + note.start) * _MIX + note.dtype) * _MIX + note.ndim
-    return (((total * _MIX + note.shape[0]) * _MIX + note.shape[1]) * _MIX + note.shape[2]) | 1
+    total = (version * _MIX + note.start) * _MIX + note.dtype
+    for axis in range(3):
+        total = total * _MIX + note.shape[axis]
+    return 2 * total + 1
 
 
 @kernel
@@ -130,9 +139,10 @@ def _read_noted(fd: int, requests: Records, notes: Records, slots: Records, work
         if requests[r].what != IMAGE:
             array_at(slot.address, 1, np.int64)[0], slot.state = note.start, DONE
             continue
-        image.start, image.dtype, image.ndim, image.count = note.start, note.dtype, note.ndim, 1
-        for axis in range(image.ndim):
-            image.shape[axis], image.count = note.shape[axis], image.count * note.shape[axis]
+        image.start, image.dtype, image.ndim, image.count = note.start, note.dtype, 0, 1
+        while image.ndim < 3 and (length := note.shape[image.ndim]):
+            image.shape[image.ndim], image.count = length, image.count * length
+            image.ndim += 1
         image.bitpix, image.scaled = 8 * (note.dtype & 15), 0
         unusual = note.dtype >> 4 == (char("i") if image.bitpix == 8 else char("u"))
         image.flip = 1 << image.bitpix - 1 if unusual else 0
@@ -175,18 +185,15 @@ def _read_file(handle: int, size: int, requests: Records, slots: Records, work: 
                 if chosen or (index == 0 and request.in_primary):
                     _read_keyword(cards, hdu, request, slot)
                     slot.note.start = array_at(slot.address, 1, np.int64)[0]
-                    slot.note.ndim = slot.state == DONE and not inflated
+                    slot.note.dtype = slot.state == DONE and not inflated
             elif chosen and good:
                 good = hdu.kind == scan.IMAGE or hdu.kind == scan.TILED
                 if not good or hdu.start + hdu.length > size or describe_image(cards, hdu, image):
                     good = False
                 elif hdu.kind == scan.IMAGE:
                     good = not _fits(image, slot) or _read_plain(handle, image, slot.address)
-                    if not (inflated or image.scaled or image.ndim > 3 or image.count >> 31):
-                        slot.note.start, slot.note.dtype = image.start, image.dtype
-                        slot.note.ndim = image.ndim
-                        for axis in range(image.ndim):
-                            slot.note.shape[axis] = image.shape[axis]
+                    if not inflated:
+                        _take_note(image, slot.note)
                 else:
                     at = address_of(slots) + r * _SLOT_BYTES
                     good = _read_tiled((handle, work, length, at)) != 0
