@@ -117,3 +117,16 @@ def test_bands_need_any_or_a_choice():
     np.testing.assert_array_equal(decode(data, channels=[4, 1]), planes(bands)[[4, 1]])
     with pytest.raises(sl.DataError, match="channels 0 to 4"):
         decode(data, channels=5)
+
+
+@pytest.mark.parametrize("shape", [(70, 93), (70, 93, 3)])
+@pytest.mark.parametrize("blocks", [{}, {"rowsperstrip": 16}, {"tile": (32, 48)}])
+def test_jpeg_blocks_are_as_tifffile_reads_them_and_damage_is_noticed(shape, blocks):
+    pixels = noise(shape)
+    files = [tiff(pixels, compression="jpeg", **blocks)]
+    files.append(pillow(pixels, "TIFF", compression="jpeg", strip_size=4000))
+    for data in files:
+        expected, half = planes(tifffile.imread(io.BytesIO(data))), len(data) // 2
+        np.testing.assert_array_equal(decode(data, threads=2), expected, strict=True)
+        with pytest.raises(sl.DataError, match="damaged"):
+            decode(data[:half] + b"\xff\xd9" * 200 + data[half + 400 :])

@@ -22,7 +22,7 @@ from .table import Damaged, fetch, require
 COMPRESSIONS = _NONE, _LZW, _PACKBITS, _ZSTD, *_ = 1, 5, 32773, 50000, 8, 32946  # then deflate
 _MOST_TILE_BYTES = 1 << 28  # of a tile far larger than its image
 _TABLE_BYTES = 8 * lzw.TABLE_WORDS
-_IN_PLACE = -1  # a `RUN` that need not be read
+_DONE = -1  # a `RUN` that need not be read
 _unzstd = external(
     "unzstd", ctypes.CDLL(_zstd.__file__).ZSTD_decompress, types.int64(*[types.int64] * 4)
 )
@@ -54,7 +54,7 @@ def survey(rows: Ints, places: Ints, layout: Layout, untouched: bool) -> tuple[i
     A page whose samples lie in the file as they do in memory gets their offset as its `RUN`. If
     they will be ``untouched``, and are in memory already, they are used where they are.
     """
-    most, (planes, step, item) = 0, layout
+    most, (planes, step, item), before = 0, layout, rows[0]
     for row in rows:
         first, last, line = row[tag.FIRST], row[tag.FIRST] + row[tag.SIZES + 1], row[WIDTH] * step
         offsets, sizes, done, largest = places[0][first:last], places[1][first:last], 0, 0
@@ -68,20 +68,31 @@ def survey(rows: Ints, places: Ints, layout: Layout, untouched: bool) -> tuple[i
             size = min(row[tag.BLOCK_HEIGHT], row[HEIGHT] - done // line % row[HEIGHT]) * line
             run &= offsets[k] == offsets[0] + done and sizes[k] >= size
             done, largest = done + size, max(largest, sizes[k])
-        row[tag.RUN] = offsets[0] * run
+        row[tag.RUN], row[tag.RUN_BYTES] = offsets[0] * run, done
         most = max(most, 0 if row[tag.RUN] else spare + largest)
         held = row[tag.RUN] + done <= row[HELD] and (item == 1 or not row[tag.BIG_ENDIAN])
         if untouched and row[tag.RUN] and held and row[SAMPLES] != row[TARGET]:
-            row[SAMPLES], row[tag.RUN] = row[HEAD] + row[tag.RUN], _IN_PLACE
+            row[SAMPLES], row[tag.RUN] = row[HEAD] + row[tag.RUN], _DONE
+        elif row[tag.RUN] and _continues(row, before):  # as a stack's pages may
+            before[tag.RUN_BYTES], row[tag.RUN] = before[tag.RUN_BYTES] + done, _DONE
+        else:
+            before = row
     return most, planes * rows[0, HEIGHT] * rows[0, WIDTH] * step
+
+
+@kernel
+def _continues(row: Ints, before: Ints) -> bool:
+    size, same_file = before[tag.RUN_BYTES], row[HEAD] == before[HEAD] and before[tag.RUN] > 0
+    apart = row[tag.RUN] - before[tag.RUN], row[SAMPLES] - before[SAMPLES]
+    return bool(same_file and apart == (size, size))
 
 
 @kernel
 def read(rows: Ints, places: Ints, layout: Layout, part: int, parts: int, room: Bytes) -> None:
     """Read one of ``parts`` of each page. One that is for a more tolerant reader becomes `ODD`."""
-    planes, step, item = layout
+    item = layout[2]
     for row in rows:
-        count, swap = planes * row[HEIGHT] * row[WIDTH] * step // item, item * row[tag.BIG_ENDIAN]
+        count, swap = row[tag.RUN_BYTES] // item, item * row[tag.BIG_ENDIAN]
         if row[tag.RUN] > 0:  # swap samples while they are still in the cache
             first, last = count * part // parts * item, count * (part + 1) // parts * item
             piece = CACHE_BYTES if swap > 1 else max(1, last - first)
@@ -99,12 +110,8 @@ def read(rows: Ints, places: Ints, layout: Layout, part: int, parts: int, room: 
 def _read_block(row: Ints, k: int, offset: int, stored: int, layout: Layout, room: Bytes) -> bool:
     """``room`` is for a table, a block, a row of that, and a stored block."""
     (planes, step, item), compression = layout, row[tag.COMPRESSION]
-    height, rows, line, wide = (
-        row[HEIGHT],
-        row[tag.BLOCK_HEIGHT],
-        row[WIDTH] * step,
-        row[tag.BLOCK_WIDTH] * step,
-    )
+    height, line = row[HEIGHT], row[WIDTH] * step
+    rows, wide = row[tag.BLOCK_HEIGHT], row[tag.BLOCK_WIDTH] * step
     down, across = (height + rows - 1) // rows, (line + wide - 1) // wide
     top, left = k // across % down * rows, k % across * wide
     out = array_at(row[SAMPLES], planes * height * line, np.uint8)
@@ -155,7 +162,7 @@ def _unpack_runs(data: Bytes, out: Bytes) -> int:
     """PackBits: a count, then that many bytes or one to repeat."""
     at, done = 0, 0
     while at + 1 < len(data) and done < len(out):
-        code = np.int64(data[at])
+        code = int(np.int64(data[at]))
         size = min(code + 1 if code < 128 else 257 - code, len(out) - done)
         if code < 128:
             size = min(size, len(data) - at - 1)

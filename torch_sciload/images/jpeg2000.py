@@ -32,7 +32,7 @@ def scan(rows: Ints) -> None:
             channels,
         )
         row[BITS], row[_SIGNED] = (depth & 0x7F) + 1, depth >> 7
-        row[_INKS] = header.get(b"colr") == _CMYK
+        row[_INKS] = bytes(header.get(b"colr", b"")) == _CMYK
 
 
 def kind(key: Row) -> Kind:

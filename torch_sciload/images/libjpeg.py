@@ -32,6 +32,7 @@ _PADDING = 64  # loops over a multiple of this many pixels have no slow remainde
 _ABI = np.array((80, 656) if "/8" in imagecodecs.jpeg8_version() else (62, 632))  # version, size
 
 _library, _long = ctypes.CDLL(_jpeg8.__file__), types.int64
+_operation: Any = intrinsic
 
 
 def _function(name: str, arguments: int, result: Any = types.int32) -> Any:
@@ -45,7 +46,7 @@ _read_lines, _read_band = _function("jpeg_read_scanlines", 3), _function("jpeg_r
 _destroy = _function("jpeg_destroy", 1)
 
 
-@intrinsic
+@_operation
 def _escaped(_: Any, state: Any) -> Any:
     """``setjmp``: False now, and True when libjpeg has an error or a warning, which it words."""
 

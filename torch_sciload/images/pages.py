@@ -25,7 +25,7 @@ class PageChoice:
         self._all = isinstance(pages, str) and pages == "all"
         self._wanted = wanted = None if self._all else indices("pages", pages)
         self.stop = max(wanted) + 1 if wanted and min(wanted) >= 0 else None
-        self.volume = self._all or (pages is not None and np.ndim(pages) > 0)  # type: ignore[arg-type]
+        self.volume = self._all or (pages is not None and np.ndim(pages) > 0)
         self.takes_single = not self.volume and wanted in (None, (0,), (-1,))
 
     def check_frames(self, frames: int) -> None:

@@ -83,11 +83,10 @@ def _read_rare(out: Array, row: Ints, places: list[list[int]]) -> None:
     import tifffile
 
     (offsets, sizes), planes = places, len(out) if row[tag.PLANAR] == 2 else 1
-    if any(
-        (offset == 0) != (size == 0) for offset, size in zip(*places)
-    ):  # sparse blocks lack both
+    if [not offset for offset in offsets] != [not size for size in sizes]:  # sparse: both are 0
         raise Damaged("a strip or tile has no place or no size")
-    with tifffile.TiffFile(_File(row), is_ome=False, is_lsm=False) as file:
+    stream: Any = _File(row)
+    with tifffile.TiffFile(stream, is_ome=False, is_lsm=False) as file:
         file.filehandle.seek(int(row[START]))
         page = tifffile.TiffPage(file, 0)
         # Where tifffile expects more blocks than there are, it leaves pixels unwritten.

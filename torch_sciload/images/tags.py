@@ -27,10 +27,10 @@ from .table import Damaged, fetch, integer, number, require
 COMPRESSION, PHOTOMETRIC, FILL_ORDER, PLANAR, PREDICTOR, INK_SET = range(OWN_KEY, OWN_KEY + 6)
 EXTRA_SAMPLES, SAMPLE_FORMAT, DEPTH, BIG_ENDIAN, VARIED = range(INK_SET + 1, KEY)
 SUBFILE, OLD_SUBFILE, STRIP_ROWS, BLOCK_HEIGHT, BLOCK_WIDTH, FOLLOWING = range(OWN, OWN + 6)
-# The directory's number; what to add to its offsets; and for `blocks`, its first block and its run.
-NUMBER, SHIFT, FIRST, RUN = range(FOLLOWING + 1, FOLLOWING + 5)
+# The directory's number; what to add to its offsets; and what `blocks` works out.
+NUMBER, SHIFT, FIRST, RUN, RUN_BYTES = range(FOLLOWING + 1, FOLLOWING + 6)
 # A list has three columns: where it is (or its only value), its length, and a value's width.
-OFFSETS, SIZES, PALETTE, JPEG_TABLES, DESCRIPTION = range(RUN + 1, SCANNED, 3)
+OFFSETS, SIZES, PALETTE, JPEG_TABLES, DESCRIPTION = range(RUN_BYTES + 1, SCANNED, 3)
 
 EXIF = int.from_bytes(b"Exif")
 _TAGS = {

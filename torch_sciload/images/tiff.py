@@ -45,7 +45,7 @@ def pages(first: Ints, choice: PageChoice) -> Ints:
         if len(seen) <= rows[-1, tag.NUMBER]:
             raise Damaged("its chain of pages is a loop")
         _check_count(len(seen))
-        count += len(rows) - np.count_nonzero(rows[:, tag.SUBFILE])
+        count += len(rows) - int(np.count_nonzero(rows[:, tag.SUBFILE]))
     rows = np.concatenate(parts)
     if count < len(rows):  # with no page at all, the file is one level of a pyramid
         rows = rows[rows[:, tag.SUBFILE] == 0] if count else rows[:1]
@@ -122,5 +122,6 @@ def _read_ycbcr(kind: Kind, job: Job) -> None:
     for row in job.rows:
         for offset, size in zip(_list(row, tag.OFFSETS), _list(row, tag.SIZES), strict=True):
             require(row, offset, size)
-        pixels = imagecodecs.tiff_decode(part(row, 0, row[SIZE]), int(row[tag.NUMBER]), asrgb=True)
+        data = part(row, 0, row[SIZE]).tobytes()
+        pixels = imagecodecs.tiff_decode(data, int(row[tag.NUMBER]), asrgb=True)
         store(pixels[..., :3], kind.samples(row))
