@@ -140,9 +140,10 @@ def _read_noted(fd: int, requests: Records, notes: Records, slots: Records, work
             array_at(slot.address, 1, np.int64)[0], slot.state = note.start, DONE
             continue
         image.start, image.dtype, image.ndim, image.count = note.start, note.dtype, 0, 1
-        while image.ndim < 3 and (length := note.shape[image.ndim]):
-            image.shape[image.ndim], image.count = length, image.count * length
-            image.ndim += 1
+        for axis in range(3):
+            if note.shape[axis]:
+                image.ndim, image.shape[axis] = axis + 1, note.shape[axis]
+                image.count *= image.shape[axis]
         image.bitpix, image.scaled = 8 * (note.dtype & 15), 0
         unusual = note.dtype >> 4 == (char("i") if image.bitpix == 8 else char("u"))
         image.flip = 1 << image.bitpix - 1 if unusual else 0
