@@ -1,4 +1,7 @@
-"""``dataset.stats()`` and ``dataset.check()``, beside the loops that people write for them."""
+"""``stats()``, ``check()`` and the command, beside the loops that people write for them."""
+
+import subprocess
+import sys
 
 import numpy as np
 from astropy.io import fits
@@ -68,3 +71,24 @@ def check(folder):
 
     peers = {name: kinds(read) for name, read in readers().items()}
     return Race(lambda: [len(dataset.check().groups)], peers, samples=len(dataset))
+
+
+SCRIPT = """
+import pathlib, sys
+from astropy.io import fits
+paths = sorted(pathlib.Path(sys.argv[1]).glob("*.fits"))
+arrays = (fits.getdata(path, memmap=False) for path in paths)
+print(len({(array.shape, array.dtype) for array in arrays}))
+"""
+
+
+@row("explore", "sciload check of 4,000 stamps, wall clock with start-up", loading=False, wall=True)
+def command(folder):
+    count = len(survey(folder, 4000, (64, 64)))
+
+    def process(*words):
+        command = [sys.executable, *words, folder]
+        return lambda: [subprocess.run(command, capture_output=True, check=True).returncode]
+
+    ours, peer = process("-m", "torch_sciload", "check"), process("-c", SCRIPT)
+    return Race(ours, {"astropy script": peer}, samples=count)

@@ -22,10 +22,10 @@ def label(shape):
     return "x".join(map(str, shape))
 
 
-def sky(shape, device="cpu", blanks=0):
+def sky(shape, device="cpu", blanks=0, dtype=torch.float32):
     torch.manual_seed(0)
     data = torch.randn(shape) * 12 + 100
-    return data.masked_fill(torch.rand(shape) < blanks, torch.nan).to(device)
+    return data.masked_fill(torch.rand(shape) < blanks, torch.nan).to(device, dtype)
 
 
 def race(data, ours, peers, tolerance=None, limit=None, least=1):
@@ -93,11 +93,11 @@ def erase_beside_clone(shape, count):
     return race(sky(shape, "cuda"), lambda x: T.erase(x, anchor, extent), {"clone": torch.clone})
 
 
-def augmentation(name, shape, device="cpu"):
+def augmentation(name, shape, device="cpu", dtype=torch.float32):
     import kornia.augmentation as K
     from torchvision.transforms import v2
 
-    data, side = sky(shape, device), shape[-1] * 3 // 4
+    data, side = sky(shape, device, dtype=dtype), shape[-1] * 3 // 4
     size, turn = (side, side), {"translate": (0.1, 0.1), "scale": (0.8, 1.2)}
     smooth = {"interpolation": v2.InterpolationMode.BILINEAR}
 
@@ -159,21 +159,25 @@ def augmentation(name, shape, device="cpu"):
             lambda fn, x: fn.random_resized_crop(x, size=size),
         ),
     }[name]()  # fmt: skip
-    peers = {"kornia": kornia, "torchvision": singly(vision)}
+    peers = {"torchvision": singly(vision)} | (
+        {"kornia": kornia} if dtype.is_floating_point else {}
+    )
     if operator and data.is_cpu:
         peers["DALI"] = dali(data.movedim(1, 3).contiguous() if operator[1:] else data, *operator)
     return race(data, ours, peers, limit=bare_copy(data))
 
 
-def resize(shape, side):
+def resize(shape, side, dtype=torch.float32):
     from torchvision.transforms import v2
 
-    data = sky(shape)
+    data = sky(shape, dtype=dtype)
     peers = {
         "torchvision": v2.Resize((side, side)),
         "DALI": dali(data, lambda fn, x: fn.resize(x, size=(side, side))),
     }
-    return race(data, T.Resize(side), peers)  # DALI weighs the edge pixels differently
+    return race(
+        data, T.Resize(side, mode="bilinear"), peers
+    )  # DALI weighs the edge pixels differently
 
 
 def normalize_by_constants(shape):
@@ -188,9 +192,9 @@ def normalize_by_constants(shape):
     return race(data, T.Normalize(mean, std), peers, 1e-5, bare_copy(data))
 
 
-def normalize_each_sample(method):
+def normalize_each_sample(method, shape=STAMPS):
     """On data without NaN, which lets the peers use their quickest functions."""
-    data, over = sky(STAMPS), {"axis": (1, 2, 3), "keepdims": True}
+    data, over = sky(shape), {"axis": tuple(range(1, len(shape))), "keepdims": True}
 
     def by_numpy(x):
         x = x.numpy()
@@ -205,14 +209,17 @@ def normalize_each_sample(method):
     peers = {"NumPy": by_numpy}
     if method == "mean_std":
         peers["torch"] = lambda x: torch.layer_norm(x, x.shape[1:], eps=0)
-        peers["DALI"] = dali(data, lambda fn, x: fn.normalize(x))
+        peers["DALI"] = dali(data, lambda fn, x: fn.normalize(x), "CHW"[1 - data.ndim :])
     return race(data, T.Normalize(method=method), peers, 1e-3, bare_copy(data))
 
 
-def stretch(kind):
+def stretch(kind, dtype=torch.float32):
     from astropy import visualization
 
-    data, curve = sky(STAMPS).abs() / 200, getattr(visualization, f"{kind.title()}Stretch")()
+    data, curve = (
+        sky(STAMPS, dtype=dtype).abs() / 200,
+        getattr(visualization, f"{kind.title()}Stretch")(),
+    )
     by_torch = {
         "asinh": lambda x: (x * 10).asinh_().div_(np.arcsinh(10)),
         "log": lambda x: (x * 1000).log1p_().div_(np.log1p(1000)),
@@ -232,18 +239,45 @@ def fill_nan():
     return race(data, T.FillNaN(mask_key="blank"), peers, 0, bare_copy(data))
 
 
-def ragged_erase():
+def beside_vision(name, kind):
+    """A module beside torchvision's, on an input that kornia and DALI do not take."""
     from torchvision.transforms import v2
 
-    sides = np.random.default_rng(0).integers(100, 300, (64, 2)).tolist()
-    batch = sl.RaggedBatch(torch.rand(3, *side) for side in sides)
-    ours, peer = T.RandomErase(p=1), v2.RandomErasing(p=1)
-    return Race(
-        lambda: [ours(batch)],
-        {"torchvision": lambda: [[peer(sample) for sample in batch]]},
-        samples=len(batch),
-        tolerance=None,
-    )
+    flip = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()])
+    mean, layout = [100.0] * 3, "CDHW" if kind == "volumes" else None
+    ours, peer = {
+        "RandomErase": (T.RandomErase(p=1, layout=layout), v2.RandomErasing(p=1)),
+        "RandomFlip": (T.RandomFlip(layout=layout), flip),
+        "RandomCrop": (T.RandomCrop(96), v2.RandomCrop(96)),
+        "RandomResizedCrop": (T.RandomResizedCrop(96), v2.RandomResizedCrop(96)),
+        "Normalize": (T.Normalize(mean, mean), v2.Normalize(mean, mean)),
+    }[name]
+    if kind == "volumes":
+        return race(sky((4, 1, 96, 96, 96)), ours, {"torchvision": singly(peer)})
+    if kind == "strided":
+        return race(
+            sky((64, 3, 160, 160))[..., 16:-16, 16:-16], ours, {"torchvision": singly(peer)}
+        )
+    if kind == "ragged":
+        sides = np.random.default_rng(0).integers(100, 300, (64, 2)).tolist()
+        items = sl.RaggedBatch(torch.rand(3, *side) for side in sides)
+        join = torch.stack if "Crop" in name else list
+        mine, theirs = lambda: [ours(items)], lambda: [join([peer(item) for item in items])]
+    else:  # what a dataset's transform= does
+        items = [{"image": sky((3, 128, 128)), "label": torch.tensor(1)}] * 64
+        mine, theirs = lambda: map(ours.per_sample, items), lambda: map(peer, items)
+    return Race(mine, {"torchvision": theirs}, samples=64, tolerance=None)
+
+
+def center_crop():
+    from torchvision.transforms import v2
+
+    data, view = sky(STAMPS), v2.CenterCrop(48)
+    peers = {
+        "torchvision": lambda x: view(x).contiguous(),
+        "DALI": dali(data, lambda fn, x: fn.crop(x, crop=(48, 48))),
+    }
+    return race(data, T.CenterCrop(48), peers, 0)
 
 
 MOVERS = "Flip", "Rot90", "Crop", "Rotation", "Affine", "ResizedCrop"
@@ -258,7 +292,6 @@ for shape in STAMPS, PHOTOS:
     declare(
         f"CUDA RandomErase, {size}", augmentation, "RandomErase", shape, "cuda", target=2, cuda=True
     )
-declare("RandomErase, 64 ragged photographs", ragged_erase)
 for name in (f"Random{name}" for name in MOVERS):
     declare(f"{name}, {label(STAMPS)}", augmentation, name, STAMPS)
     declare(f"CUDA {name}, {label(STAMPS)}", augmentation, name, STAMPS, "cuda", cuda=True)
@@ -272,3 +305,26 @@ for method in "mean_std", "median_mad", "percentile":
 for kind in "asinh", "log", "sqrt":
     declare(f"Stretch {kind}, {label(STAMPS)}", stretch, kind)
 declare(f"FillNaN with a mask, {label(STAMPS)}", fill_nan)
+
+# Inputs other than a dense batch of float32.
+for name in "RandomErase", "RandomCrop", "RandomResizedCrop", "Normalize":
+    declare(f"{name}, 64 ragged photographs", beside_vision, name, "ragged")
+    declare(f"{name}, a dict of one 3x128x128 sample", beside_vision, name, "sample")
+declare("RandomFlip, 4x1x96x96x96 volumes", beside_vision, "RandomFlip", "volumes")
+declare("RandomFlip, 64x3x128x128, not contiguous", beside_vision, "RandomFlip", "strided")
+declare("RandomRotation, 256x1x16x16", augmentation, "RandomRotation", (256, 1, 16, 16))
+declare(
+    f"RandomFlip, {label(STAMPS)} uint8", augmentation, "RandomFlip", STAMPS, "cpu", torch.uint8
+)
+declare(
+    f"RandomCrop, {label(STAMPS)} float16", augmentation, "RandomCrop", STAMPS, "cpu", torch.half
+)
+declare(f"CenterCrop, {label(STAMPS)}", center_crop)
+declare(f"Resize, {label(PHOTOS)} uint8 to 96", resize, PHOTOS, 96, torch.uint8)
+declare(
+    "Normalize by mean_std, 256 spectra of 4,000", normalize_each_sample, "mean_std", (256, 4000)
+)
+declare(
+    "Normalize by mean_std, one 3x64x64 sample", normalize_each_sample, "mean_std", (1, 3, 64, 64)
+)
+declare(f"Stretch asinh, {label(STAMPS)} float64", stretch, "asinh", torch.float64)

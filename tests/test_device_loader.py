@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -219,6 +220,36 @@ def test_resuming_continues_after_the_last_batch_yielded(kind, workers):
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(sl.UsageError, match=message):
         sl.DeviceLoader([], **options)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_the_cuda_calls_come_in_a_safe_order(monkeypatch, prefetch):
+    """With stand-ins for CUDA, which have its signatures. Tensors go to the meta device."""
+    calls, move = [], torch.Tensor.to
+    for name in "Stream", "Event", "stream", "current_stream", "set_device", "set_stream":
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    side = torch.cuda.stream.return_value
+    side.__enter__.side_effect = lambda: calls.append("side")
+    torch.cuda.Event.return_value.synchronize.side_effect = lambda: calls.append("wait")
+
+    def pin(tensor):  # as torch does it, keeping the strides
+        calls.append("pin")
+        return torch.empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+    def to(tensor, device, non_blocking=False):
+        calls.extend(["copy"] * non_blocking * bool(tensor.numel()))
+        return move(tensor, "meta")
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: recorded.append(stream))
+    batch, recorded = [torch.ones(1).expand(3), sl.RaggedBatch([torch.ones(2), torch.ones(1)])], []
+    loader = sl.DeviceLoader([batch] * 3, "cpu", prefetch=prefetch)
+    loader.device = torch.device("cuda", 1)
+    assert [(a.is_meta, b[1].is_meta) for a, b in loader] == [(True, True)] * 3
+    assert calls == ["side", "pin", "copy", "pin", "copy", "wait"] * 3
+    assert recorded == [torch.cuda.current_stream.return_value] * 6
+    torch.cuda.Event.return_value.record.assert_called_with(torch.cuda.Stream.return_value)
 
 
 @needs_cuda

@@ -117,6 +117,8 @@ class DeviceLoader:
     def _upload(self, batch: Any) -> Any:
         def start(value: Any) -> Any:
             if _strided(value) and value.device.type == "cpu":
+                if isinstance(value, Tensor) and 0 in value.stride():
+                    value = value.contiguous()  # an expanded tensor cannot be pinned
                 return value.pin_memory().to(self.device, non_blocking=True)
             return value
 
