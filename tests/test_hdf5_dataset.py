@@ -1,6 +1,7 @@
 """What a sample is, how fields are named, and what bad input is told."""
 
 import copy
+import gc
 import os
 import pickle
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
+from torch_sciload.core.batch import Batch
 
 IMAGES = np.arange(6 * 200, dtype="f4").reshape(6, 2, 10, 10)
 
@@ -177,6 +179,18 @@ def test_no_handle_outlasts_a_read_or_disturbs_the_users(groups):
             np.testing.assert_array_equal(reader[2]["image"], IMAGES[2])
         assert len(os.listdir("/dev/fd")) <= len(before)
         assert mine["wavelengths"][1] == 5
+
+
+def test_a_batch_is_freed_without_the_garbage_collector(rows):
+    dataset = sl.Hdf5Dataset(rows, "data/image")
+    dataset.__getitems__(range(6))
+    gc.disable()
+    try:
+        before = sum(type(it) is Batch for it in gc.get_objects())
+        dataset.__getitems__(range(6))
+        assert sum(type(it) is Batch for it in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 def test_neighbours_are_the_rows_of_one_chunk(rows):

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torch_sciload as sl
-from torch_sciload.hdf5 import index, journal, probe
+from torch_sciload.hdf5 import groups, index, probe
 
 FILES, SAMPLES = 3, 8
 FUZZ_SECONDS = float(os.environ.get("SCILOAD_FUZZ_SECONDS", 1.5))
@@ -53,7 +53,7 @@ def verify(dataset, expected=range(FILES * SAMPLES), **options):
 def opened(monkeypatch):
     """The names of the files that this process has opened with h5py."""
     names, real = [], probe.open_hdf5
-    for module in probe, journal:
+    for module in probe, groups:
         monkeypatch.setattr(
             module, "open_hdf5", lambda it: names.append(os.path.basename(it.name)) or real(it)
         )

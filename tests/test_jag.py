@@ -190,6 +190,17 @@ def test_failed_samples_are_dropped_and_counted_unless_listed(tmp_path):
         sl.JagDataset(bundle(tmp_path / "b.h5", {flag: 0}))
 
 
+def test_flags_are_read_again_when_their_bundle_or_a_linked_file_changes(tmp_path):
+    flag, path = "performance/success", tmp_path / "a.h5"
+    for own, linked in (0, 1), (1, 1), (None, 0), (None, 1):
+        if own is not None:
+            with h5py.File(bundle(path, {flag: own}, {}, {}), "r+") as file:
+                file[f"s1/{flag}"] = h5py.ExternalLink("flag.h5", "ok")
+        with h5py.File(tmp_path / "flag.h5", "w") as file:
+            file["ok"] = linked
+        assert sl.JagDataset(path, images=[]).dropped == (own == 0) + (linked == 0)
+
+
 def test_flat_vectors_hold_the_groups_and_come_apart_again(tmp_path):
     paths = write_bundles(tmp_path, 1, 4, image_shape=SHAPE)
     options = {"image_shape": SHAPE, "scalars": ["Yn", "BT"]}

@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5s, h5t
 from numpy.typing import NDArray
 
 from ..core.errors import DataError
@@ -16,32 +18,57 @@ from .fields import Field, Kind, Plan
 from .files import decode
 from .probe import lookup
 
+Room = Callable[[int, Plan], NDArray[Any]]
+
 _MOST_SOURCES = 64  # open at once, if each row has its own
 
 
-def read(h5: Any, source: Source, name: str, field: Field, rows: Ints | None) -> NDArray[Any]:
-    """A field's ``rows``, or with None the whole of it as one row."""
+def read(
+    h5: Any, source: Source, name: str, field: Field, rows: Ints | None, room: Room
+) -> Iterator[tuple[slice, NDArray[Any]]]:
+    """Read a field's ``rows``, or with None the whole of it as one row.
+
+    Rows of plain numbers go straight to their ``room``. Others are yielded, with which they are.
+    """
     found, _ = lookup(h5, name, field, source)
     sources = []
     if isinstance(found, h5py.Dataset):
         _load_filters(creation := found.id.get_create_plist())
-        sources = virtual.sources(creation)
-    if not sources or not isinstance(source, LocalSource):
-        return _read(found, field, rows)
-    virtual.check_sources(found, sources)
-    waves, parts = [rows], []
-    if rows is not None and len({file for file, _ in sources}) > _MOST_SOURCES:
-        waves = list(np.split(rows, range(_MOST_SOURCES, len(rows), _MOST_SOURCES)))
-    for some in waves:
-        found = lookup(h5, name, field, source)[0] if parts else found
-        parts.append(_read(found, field, some))
-        virtual.check_handles()
-        found.id.close()  # and with it the sources that it has opened
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+        sources = virtual.sources(creation) if isinstance(source, LocalSource) else []
+    if sources:
+        virtual.check_sources(found, sources)
+    count = 1 if rows is None else len(rows)
+    step = _MOST_SOURCES if len({file for file, _ in sources}) > _MOST_SOURCES else count
+    for start in range(0, count, step):
+        found = lookup(h5, name, field, source)[0] if start else found
+        plan = Plan.of(
+            Kind.of("h5py", rows is not None, found.shape, found.dtype, field), field.part
+        )
+        if rows is None:
+            yield slice(None), _read(found, field, plan, None)
+        elif plan.exact and plan.nbytes and not (field.members or plan.kind.inner):
+            _read_into(
+                found, plan, list(enumerate(rows[start : start + step].tolist(), start)), room
+            )
+        else:
+            yield slice(start, start + step), _read(found, field, plan, rows[start : start + step])
+        if sources:
+            virtual.check_handles()
+            found.id.close()  # and with it the sources that it has opened
 
 
-def _read(found: Any, field: Field, rows: Ints | None) -> NDArray[Any]:
-    plan = Plan.of(Kind.of("h5py", rows is not None, found.shape, found.dtype, field), field.part)
+def _read_into(found: Any, plan: Plan, rows: list[tuple[int, int]], room: Room) -> None:
+    stored, space = found.id.get_space(), h5s.create_simple(count := (1, *plan.box))
+    wanted = h5t.py_create(found.dtype)
+    for k, row in rows:
+        stored.select_hyperslab((row, *plan.starts), count)
+        (out := room(k, plan)).fill(0)  # with nothing written and no fill, HDF5 leaves it as it is
+        found.id.read(space, stored, out, wanted)
+        if plan.width > 1:
+            out.byteswap(inplace=True)
+
+
+def _read(found: Any, field: Field, plan: Plan, rows: Ints | None) -> NDArray[Any]:
     box = tuple(slice(start, start + size) for start, size in zip(plan.starts, plan.box))
     values = np.empty((1 if rows is None else len(rows), *plan.box), found.dtype)
     if rows is None:

@@ -1,6 +1,7 @@
 """Samples that are stored alike, in files that are open: reading their fields."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -152,14 +153,22 @@ class Found:
 
     def _read_with_h5py(self, field: int, batch: Batch, name: str, positions: Ints) -> None:
         at, asked = self.at, self.fields[field]
-        names = at.groups.names_at(at.indices)
-        for file in stretches(at.files):
-            with open_hdf5(source := at.source(file.start)) as h5:
-                for unit in stretches(at.units[file]):
-                    rows = at.places[file][unit] if self.kinds[field].stacked else None
-                    values = fallback.read(h5, source, names[file.start + unit.start], asked, rows)
-                    room = positions[file][unit]
-                    _put(np.broadcast_to(values, (len(room), *values.shape[1:])), batch, name, room)
+
+        def read(h5: Any, some: slice) -> None:
+            def room(k: int, plan: Plan) -> Any:
+                return batch.slot(name, positions.item(some.start + k), plan.shape, plan.dtype)
+
+            rows = at.places[some] if self.kinds[field].stacked else None
+            source, sample = at.source(some.start), at.groups.name(at.indices.item(some.start))
+            for part, values in fallback.read(h5, source, sample, asked, rows, room):
+                chosen = positions[some][part]
+                _put(np.broadcast_to(values, (len(chosen), *values.shape[1:])), batch, name, chosen)
+
+        for _, units in itertools.groupby(stretches(at.units), lambda it: at.files[it.start]):
+            first, *rest = units
+            with open_hdf5(at.source(first.start)) as h5:
+                for some in first, *rest:
+                    read(h5, some)
 
 
 def _put(values: NDArray[Any], batch: Batch, name: str, positions: Ints) -> None:

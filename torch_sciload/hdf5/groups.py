@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from ..core import threads
 from ..core.errors import DataError
 from ..core.files import FileList
+from ..core.source import Source
 from ..core.syscalls import Ints
-from .files import H5PY_ERRORS, decode, encode, leaves_file
+from .files import H5PY_ERRORS, decode, encode, leaves_file, open_hdf5
 from .journal import remembered
 
 logger = logging.getLogger("torch_sciload")
@@ -192,11 +193,14 @@ def root_children(files: FileList, file: int) -> list[str]:
 def _listing(files: FileList, file: int, heads: tuple[str, ...]) -> list[str]:
     """The samples that hold some of ``heads``; with none, the root's children."""
 
-    def ask(h5: Any) -> tuple[Any, bool]:
+    def ask(source: Source) -> tuple[Any, bool]:
         entered: list[str] = []
-        found = _search(h5, "", heads, frozenset(), entered) if heads else ([*map(_text, h5)], [])
-        # What lies behind an external link may change while this file does not.
-        return found, not any(leaves_file(h5, encode(name)) for name in entered)
+        with open_hdf5(source) as h5:
+            if not heads:
+                return (list(map(_text, h5)), []), True
+            found = _search(h5, "", heads, frozenset(), entered)
+            # What lies behind an external link may change while this file does not.
+            return found, not any(leaves_file(h5, encode(name)) for name in entered)
 
     samples, others = remembered(files, file, f"groups {heads!a}", ask)
     if samples and others:

@@ -18,7 +18,7 @@ import platformdirs
 
 from ..core.files import FileList
 from ..core.source import Source
-from .files import is_versioned, open_hdf5
+from .files import is_versioned
 
 _HEAD = struct.Struct("=4s8sIq")  # the mark, the version's digest, the body's checksum and size
 _MARK = b"\x89SL4"  # to be changed with the meaning of any answer
@@ -39,18 +39,17 @@ def is_writable() -> bool:
 
 
 def remembered(
-    files: FileList, file: int, question: str, ask: Callable[[Any], tuple[Any, bool]]
+    files: FileList, file: int, question: str, ask: Callable[[Source], tuple[Any, bool]]
 ) -> Any:
     """The answer to a question about a file, as JSON holds it, so that later runs open no HDF5.
 
-    ``ask`` takes the ``h5py.File``, and gives the answer and whether it rests on that file alone.
+    ``ask`` gives the answer and whether it rests on that file alone.
     """
     with files.open(file) as source:
         journal = Journal(source, files.location(file), question)
         for entry in journal.read():
             return json.loads(entry)
-        with open_hdf5(source) as h5:
-            answer, lasting = ask(h5)
+        answer, lasting = ask(source)
     entry = json.dumps(answer).encode()
     journal.append([entry] * lasting)
     return json.loads(entry)

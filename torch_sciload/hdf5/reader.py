@@ -1,5 +1,6 @@
 """From a batch's sample numbers to open files and index records."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -40,24 +41,26 @@ class Reader:
         Their files are open meanwhile. After a `DataError`, samples are tried one at a time, to
         find those at fault. With ``only``, other positions of the batch are left out.
         """
-
-        def attempt(positions: Ints) -> None:
-            try:
-                with Opened(self.groups, indices[positions], positions, batch.threads) as at:
-                    self._read(at, use)
-            except DataError as error:
-                if len(positions) == 1:
-                    return batch.fail(positions, error)
-                for alone in positions[:, None]:
-                    attempt(alone)
-                batch.fail([], error)  # if no sample is at fault, a file has changed
-
+        attempt = functools.partial(self._attempt, indices, batch, use)
         order = indices.argsort() if only is None else only[indices[only].argsort()]
         files, most = self.groups.files, max(8, _MOST_OPEN // batch.threads)
         if len(order) <= most or len(files) <= most or files.remote:
             return attempt(order)
         edges = np.flatnonzero(np.diff(self.groups.file_of(indices[order])))[most - 1 :: most] + 1
         threads.run(attempt, np.split(order, edges), batch.threads)
+
+    def _attempt(
+        self, indices: Ints, batch: Batch, use: Callable[[Found], object], positions: Ints
+    ) -> None:
+        try:
+            with Opened(self.groups, indices[positions], positions, batch.threads) as at:
+                self._read(at, use)
+        except DataError as error:
+            if len(positions) == 1:
+                return batch.fail(positions, error)
+            for alone in positions[:, None]:
+                self._attempt(indices, batch, use, alone)
+            batch.fail([], error)  # if no sample is at fault, a file has changed
 
     def _read(self, at: Opened, use: Callable[[Found], object]) -> None:
         _memory, found = self.index.find(at)  # which holds the records while they are read
