@@ -8,7 +8,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -164,7 +164,7 @@ def _in_memory(table: Any) -> _Table:
             f"catalog is a {type(table).__name__}. Give an astropy Table, a DataFrame, a mapping "
             "of columns, or the path of a FITS, ECSV, CSV or Parquet file."
         )
-    lengths = {len(column) if np.iterable(column) else 0 for _, column in items}
+    lengths = {len(column) if isinstance(column, Sized) else 0 for _, column in items}
     if len(lengths) > 1:
         raise DataError(f"catalog has columns of {sorted(lengths)} rows. Give each as many.")
     return [name for name, _ in items], lambda k: items[k][1], max(lengths, default=0)

@@ -279,6 +279,7 @@ class Stacks:
         starts = np.zeros((len(places), len(cut.box)), np.int64)
         starts[:, cut.moving] = places
         addresses = batch.addresses(name, positions, self.sample_shape(cut.shape), stack.dtype)
+        values: Any
         for band, (file, image) in enumerate(zip(group.files, stack.images)):
             if file is None or image is None:
                 values = [fill_value("band_fill", self._band_fill, name, stack.dtype)] * len(places)
@@ -287,8 +288,8 @@ class Stacks:
                 self._kept.read(image, file.source, Boxes(starts, cut.box, targets), batch.threads)
                 continue
             else:
-                values = apart = np.zeros((len(places), *cut.shape), image.dtype)
-                targets = np.arange(len(places)) * apart.strides[0] + address(apart)
+                values = np.zeros((len(places), *cut.shape), image.dtype)
+                targets = np.arange(len(places)) * values.strides[0] + address(values)
                 self._kept.read(image, file.source, Boxes(starts, cut.box, targets), batch.threads)
             samples = batch.column(name)
             for position, value in zip(positions.tolist(), values):
@@ -309,10 +310,11 @@ class Stacks:
             if name in self._floats and images[0] and images[0].dtype != dtype:
                 name, dtype = _NARROW + name, images[0].dtype
             for file, image in zip(group.files, images):
-                if not (file and image and image.dtype == dtype and (stored := _stored(image))):
+                if not (file and image and image.dtype == dtype and image.stored):
                     return []
                 output = name, self.sample_shape(shape), dtype
-                parts.append(Part(*output, file.source, stored[0], array, box, axis, *stored[1:]))
+                offset, width, flip = image.stored
+                parts.append(Part(*output, file.source, offset, array, box, axis, width, flip))
         return parts
 
     def widen(self, batch: Batch) -> None:
@@ -322,11 +324,6 @@ class Stacks:
                 wide = buffers.empty(narrow.shape, np.result_type(narrow, np.float32))
                 wide[...] = narrow
                 batch.adopt(name, wide)
-
-
-def _stored(image: Image) -> tuple[int, int, int] | None:
-    plain = image.tile_shape is None and not image._scaled
-    return (image._start, image._width, image._flip) if plain else None
 
 
 def check_fill(option: str, fill: Fill | None, bands: Bands) -> None:
