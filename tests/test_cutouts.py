@@ -374,3 +374,14 @@ def test_centres_are_not_matched_to_mosaics_that_a_search_miscounts(tmp_path):
         sl.FitsCutoutDataset(tmp_path, 1, centers_yx=centers)
     dataset = sl.FitsCutoutDataset(files, 1, centers_yx=centers)
     assert [sample["image"].item() for sample in dataset] == [0, 13]
+
+
+def test_a_scaled_mosaic_gives_the_same_values_once_it_is_kept(tmp_path):
+    hdu = fits.PrimaryHDU(np.random.default_rng(0).normal(100, 12, (30, 40)))
+    hdu.scale("int16", bscale=0.01, bzero=100)
+    hdu.writeto(tmp_path / "a.fits")
+    centers = np.random.default_rng(1).uniform(0, 29, (40, 2))
+    dataset = sl.FitsCutoutDataset(tmp_path, 8, centers_yx=centers)
+    expected = cut(fits.getdata(tmp_path / "a.fits"), centers, 8)
+    for _ in range(3):
+        np.testing.assert_array_equal(everything(dataset)["image"], expected, strict=True)

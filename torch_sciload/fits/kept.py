@@ -1,4 +1,4 @@
-"""Small compressed images, kept decoded once cutouts have cost as much as decoding them whole."""
+"""Small tiled or scaled images, kept decoded once cutouts have cost as much as decoding it all."""
 
 import math
 import weakref
@@ -26,7 +26,7 @@ class Kept:
 
     def read(self, image: Image, source: Source, boxes: Boxes, threads: int) -> None:
         """As `Image.read`."""
-        decoded = image.tile_shape and (
+        decoded = not image.stored and (
             self._decoded.get(image) or self._keep(image, source, boxes)
         )
         if decoded:
@@ -38,7 +38,7 @@ class Kept:
         pixels, spent = math.prod(image.shape), self._spent.get(image, 0)
         size = pixels * image.dtype.itemsize
         if spent < pixels or size + sum(self._bytes.copy().values()) > MOST_KEPT_BYTES:
-            touched = math.prod(map(max, boxes.shape, image.tile_shape or ()))
+            touched = math.prod(map(max, boxes.shape, image.tile_shape or boxes.shape))
             self._spent[image] = spent + len(boxes.starts) * touched
             return None
         self._bytes[id(image)] = size
