@@ -75,3 +75,11 @@ def lossless(pixels):
         files["a.bmp"] = pillow(pixels, "BMP")
         files["a.webp"] = pillow(pixels, "WEBP", lossless=True)
     return files
+
+
+def run_length_bmp(bits, width, height, codes):
+    """A BMP with 16 colours, whose pixels are those codes."""
+    header = struct.pack("<IiiHHII8xI4x", 40, width, height, 1, bits, 3 - bits // 4, len(codes), 16)
+    return (
+        b"BM" + struct.pack("<I4xI", 118 + len(codes), 118) + header + bytes([*range(64), *codes])
+    )

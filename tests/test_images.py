@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import torch
-from image_files import chunk, lossless, noise, pillow, planes, png, pnm, tiff
+from image_files import chunk, lossless, noise, pillow, planes, png, pnm, run_length_bmp, tiff
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
@@ -269,3 +269,17 @@ def test_a_bad_file_among_ragged_ones_leaves_the_others_whole(tmp_path):
     samples = sl.ImageDataset(tmp_path, on_error="skip").__getitems__(range(9))
     for sample, pixels in zip(samples, pictures[:1] + pictures[2:], strict=True):
         same(sample["image"], planes(pixels))
+
+
+def test_run_lengths_in_a_bmp_are_followed():
+    move = [0, 0, 0, 2, 1, 1]  # end the line, then go right and up
+    wide = run_length_bmp(8, 5, 3, [2, 7, 0, 3, 1, 2, 3, 0, *move, 2, 9, 0, 1])
+    narrow = run_length_bmp(4, 5, 3, [2, 0x77, 0, 3, 0x12, 0x30, *move, 2, 0x99, 0, 1])
+    for data in wide, narrow:
+        assert decode(data, color="index")[0].tolist() == [
+            [0, 9, 9, 0, 0],
+            [0] * 5,
+            [7, 7, 1, 2, 3],
+        ]
+        with pytest.raises(sl.DataError, match="truncated"):
+            decode(data[:-2])

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from image_files import chunk, lossless, noise, pillow, png, pnm, tiff
+from image_files import chunk, lossless, noise, pillow, png, pnm, run_length_bmp, tiff
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -101,6 +101,10 @@ def seeds():
         tiff(RGB, compression="jpeg", tile=(16, 16)),
         tiff(stack, imagej=True, truncate=True),
         tiff(stack, photometric="minisblack"),
+        *(
+            run_length_bmp(k, 9, 2, [2, 7, 0, 4, 1, 2, 3, 4, 0, 2, 1, 1, 3, 9, 0, 1])
+            for k in (4, 8)
+        ),
         pnm(deep >> 4, 4095),
         b"P2 2 2 9 1 2 3 4 ",
     ]

@@ -17,7 +17,7 @@ _WHOLE_BYTES = 1 << 16  # of a larger TIFF only some pages may be needed, and go
 _HEAD_BYTES, _REMOTE_HEAD_BYTES = 1 << 12, 1 << 22
 _GROUP_BYTES = 1 << 19  # files are still in the cache when they are decoded
 _MOST_FILES, _MOST_OPEN = 512, 4  # in a group
-_OPEN_COST = 1 << 15  # in bytes copied
+_OPEN_COST, _LONG_WORK = 1 << 15, 1 << 25  # in bytes copied
 
 Use = Callable[[Job], None]
 
@@ -68,9 +68,10 @@ def from_files(files: FileList, indices: Ints, batch: Batch, cost: int, use: Use
 
     if threads == 1 or batch.size == 1:
         by_kernel(slice(0, batch.size))
-    else:  # more pieces than threads, as images may differ in size
+    else:  # long work is cut finer, so that threads finish together
         work = batch.size * (_OPEN_COST + cost)
-        pool.run(by_kernel, pool.split(batch.size, work, 4 * threads), threads)
+        pieces = threads * min(4, 1 + work // (threads * _LONG_WORK))
+        pool.run(by_kernel, pool.split(batch.size, work, pieces), threads)
     if left:
         batch.each(by_python, sorted(left))
 

@@ -107,3 +107,11 @@ def remove_ink(images: Bytes) -> None:
         for plane in planes[:3]:
             for i in range(len(plane)):
                 plane[i] = np.uint16((255 - plane[i]) * (255 - black[i]) + 127) // 255
+
+
+@kernel
+def widen(given: Bytes, bits: int, to: Bytes) -> None:
+    """Give each sample of 1, 2 or 4 bits a byte."""
+    for x in range(len(to)):
+        at = np.uint64(x * bits)
+        to[x] = given[at >> np.uint64(3)] >> 8 - bits - (x * bits & 7) & (1 << bits) - 1

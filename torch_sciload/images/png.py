@@ -32,6 +32,7 @@ from .columns import (
 )
 from .kind import SPACES, U8, U16, Array, Job, Kind, Row, one_by_one, room
 from .opening import in_memory
+from .planes import widen
 from .table import Damaged, fetch, number, part
 from .tags import exif_orientation
 
@@ -196,16 +197,8 @@ def _unpack(rows: Ints, room: Bytes) -> bool:
         swap_in_place(target, len(out), bits // 8, 0)
         for y in range(row[HEIGHT] * (bits < 8)):
             to = array_at(row[SAMPLES] + y * row[WIDTH], row[WIDTH], np.uint8)
-            _widen(out[y * line :], bits, to)
+            widen(out[y * line :], bits, to)
     return odd
-
-
-@kernel
-def _widen(given: Bytes, bits: int, to: Bytes) -> None:
-    """Give each sample of 1, 2 or 4 bits a byte."""
-    for x in range(len(to)):
-        at = np.uint64(x * bits)
-        to[x] = given[at >> np.uint64(3)] >> 8 - bits - (x * bits & 7) & (1 << bits) - 1
 
 
 @kernel
