@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -88,6 +89,13 @@ def test_what_was_learnt_serves_the_next_run(folder, opened, how):
     verify(dataset)
     verify(open_dataset(folder))
     assert not opened and sorted(folder.iterdir()) == before
+
+
+def test_threads_may_share_a_dataset_while_its_index_is_built_and_dropped(folder, monkeypatch):
+    monkeypatch.setattr(index, "MOST_BYTES", 3000)
+    dataset = open_dataset(folder)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(verify, [dataset] * 16))
 
 
 def test_ranks_index_disjoint_shares(folder, opened):

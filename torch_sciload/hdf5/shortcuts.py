@@ -24,6 +24,8 @@ from .opened import stretches
 from .probe import Prober, lookup
 from .reader import Reader
 
+_MOST_FILES = 4096  # with more, each worker would spend longer learning them than it saved
+
 
 class _Sources(NamedTuple):
     """Virtual rows from ``firsts[k]`` on are the reader's samples from ``starts[k]`` on."""
@@ -42,6 +44,8 @@ class Shortcuts:
 
     def learn(self, found: Found) -> None:
         """Tell `gather` about any files that are new to it."""
+        if len(found.at.groups.files) > _MOST_FILES:
+            return
         for file, sample in dict(zip(found.at.files.tolist(), itertools.count())).items():
             if not self.gather.knows(file):
                 self.gather.learn(file, self._parts(found, sample))
