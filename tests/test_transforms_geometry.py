@@ -270,6 +270,15 @@ def test_two_numbers_crop_the_height_and_width_of_a_volume():
     assert T.RandomCrop((2, 4), layout="CDHW")(data).shape == (2, 1, 5, 2, 4)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.int32])
+@pytest.mark.parametrize("size", [(70, 33), (200, 131)])
+def test_resized_integers_are_the_exact_values_rounded(device, dtype, size):
+    data = torch.randint(256, (2, 2, 150, 90), dtype=torch.float64)
+    want = interpolate(data, size, mode="bilinear", antialias=True)
+    out = T.resize(data.to(device, dtype), size, mode="bilinear")
+    assert out.dtype == dtype and (out.cpu().double() - want).abs().max() < 0.5001
+
+
 def test_interpolated_integers_do_not_wrap():
     top = torch.tensor([[[2**63 - 1] * 2]])
     assert T.Resize((1, 3), mode="bilinear")(top).min() > 2**63 - 2048

@@ -15,8 +15,4 @@ def path(request, monkeypatch):
         folder, _, file = name.rpartition(".")
         if folder == transforms.__name__ and file not in spared:
             monkeypatch.setattr(module, "on_host", lambda *_: False, raising=False)
-    if request.param != "kernel":  # what it remembers is for the kernel
-        monkeypatch.setattr(
-            transforms.resizing, "_whole_axis", transforms.resizing._whole_axis.__wrapped__
-        )
     return request.param

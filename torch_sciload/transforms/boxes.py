@@ -13,7 +13,7 @@ from torch import Tensor
 from ..batching.ragged import RaggedBatch
 from ..core import tensors
 from ..core.jit import array_at, copy_bytes, kernel, prefetch
-from .host import launch, on_host, words
+from .host import empty, launch, on_host, words
 from .layout import B, count_of, each
 from .parameters import Numbers, choose, spread, to_device
 
@@ -49,7 +49,7 @@ def fill_boxes_with_noise(
         if not on_host(data, boxes):
             values = torch.empty_like(data).normal_(*noise, generator=generator)
             return _blend(data, _box_mask(data, boxes, axes), values, inplace)
-        out = data if inplace else tensors.empty(data.shape, data.dtype).copy_(data)
+        out = data if inplace else empty(data.shape, data.dtype).copy_(data)
         for sample, regions in zip(out, boxes.tolist()):  # draw only as much as the boxes hold
             for starts, stops in regions:
                 box = sample
@@ -113,10 +113,10 @@ def _fill_on_host(
     dense = isinstance(batch, Tensor)
     targets = sources = [piece.contiguous() for piece in pieces]
     if dense and not inplace:
-        targets = [tensors.empty(batch.shape, batch.dtype)]
+        targets = [empty(batch.shape, batch.dtype)]
     elif not inplace:
         counts = [piece.numel() for piece in pieces]
-        room = tensors.empty((sum(counts),), batch.dtype).split(counts)
+        room = empty((sum(counts),), batch.dtype).split(counts)
         targets = [flat.view_as(piece) for flat, piece in zip(room, pieces)]
     places = np.array([(s.data_ptr(), t.data_ptr()) for s, t in zip(sources, targets)])
     grids = np.array([_grid(tuple(s.shape)[dense:], s.itemsize, *axes) for s in sources])

@@ -9,7 +9,7 @@ from ..core import tensors
 from ..core.errors import UsageError
 from . import mixing
 from .base import Keys, Part, Transform
-from .host import array, launch, on_host
+from .host import array, empty, launch, on_host
 from .layout import B, Batch, each, sample_layout, sample_ndim
 
 
@@ -92,7 +92,7 @@ def _run(planes: Tensor, mix: mixing.Mix) -> Tensor:
     copies = mix.picks is not None and mix.dtype == planes.dtype
     if copies or not on_host(planes) or (table := mixing.kernel_table(planes.dtype, mix)) is None:
         return mixing.apply(planes, mix)
-    out = tensors.empty((len(planes), len(table), *planes.shape[2:]), mix.dtype)
+    out = empty((len(planes), len(table), *planes.shape[2:]), mix.dtype)
     values, room = (it.reshape(*it.shape[:2], -1) for it in (array(planes), array(out)))
     launch(lambda a, b: mixing.mix_planes(values, room, table, a, b), room.shape[2], out.nbytes)
     return out

@@ -4,7 +4,8 @@ Every transform is written in torch ops, which any device, autograd and compiler
 CPU those make several passes over the batch, so where `on_host` allows, a kernel stands in.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core import buffers, tensors, threads
+from ..core import tensors, threads
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,7 +47,7 @@ def array(tensor: Tensor) -> NDArray[Any]:
     """A tensor's values, in order. Kernels have no 16-bit floats, so those become float32."""
     dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
     if dtype != tensor.dtype or not tensor.is_contiguous():
-        tensor = tensors.empty(tensor.shape, dtype).copy_(tensor)
+        tensor = empty(tensor.shape, dtype).copy_(tensor)
     return tensor.numpy()
 
 
@@ -55,6 +56,13 @@ def words(tensor: Tensor) -> NDArray[Any]:
     return array(tensor.view(_WORDS[tensor.itemsize]))
 
 
-def floats_like(values: NDArray[Any]) -> NDArray[Any]:
-    """Room for the result of arithmetic on ``values``: float32, unless they are float64."""
-    return buffers.empty(values.shape, np.float64 if values.dtype.char == "d" else np.float32)
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Room for a result. Recycling a block takes longer than it saves on one sample."""
+    if math.prod(shape) * dtype.itemsize < threads.PIECE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return tensors.empty(tuple(shape), dtype)
+
+
+def floats_like(tensor: Tensor) -> Tensor:
+    """Room for the result of arithmetic on ``tensor``: float32, unless it is float64."""
+    return empty(tensor.shape, torch.float64 if tensor.dtype == torch.float64 else torch.float32)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from ..core.jit import kernel
+from ..core.tensors import numpy_dtype
 from .base import Part, marks_padding
-from .layout import working_dtype
+from .host import on_host
 from .parameters import saturate
 
 Mode = str | Mapping[Any, str] | None
@@ -38,14 +39,15 @@ def mode_for(mode: Mode, part: Part) -> str | None:
     return chosen or _MODES.get(part.role)
 
 
-def in_floats(planes: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Call ``function`` on float32 or float64, and round its result to the dtype of ``planes``."""
-    if (dtype := working_dtype(planes.dtype)) == planes.dtype:
-        return function(planes)
-    result = function(planes.to(dtype, memory_format=torch.contiguous_format))
-    result = result if planes.is_floating_point() else result.round_()
-    # Only 64-bit integers can be rounded past their limits.
-    return saturate(result, planes.dtype) if planes.dtype.itemsize == 8 else result.to(planes.dtype)
+def rounded(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Interpolated values, back in the ``dtype`` that they came from."""
+    if result.dtype == dtype or dtype.is_floating_point:
+        return result.to(dtype)
+    if dtype.itemsize == 8:  # only these can be rounded past their limits
+        return saturate(result.round_(), dtype)
+    if on_host(result):  # NumPy casts in vectors
+        return torch.from_numpy(result.round_().numpy().astype(numpy_dtype(dtype)))
+    return result.round_().to(dtype)
 
 
 def around_blanks(planes: Tensor, nearest: Tensor, smooth: Callable[[Tensor], Tensor]) -> Tensor:

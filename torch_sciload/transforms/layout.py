@@ -19,7 +19,7 @@ DEFAULT_LAYOUTS = {1: "W", 2: "HW", 3: "CHW"}
 
 def remembered(function: F) -> F:
     """Cache a function of a few small values, out of a compiler's sight. Never edit its results."""
-    cached = functools.lru_cache(1024)(function)
+    cached = functools.lru_cache(256)(function)
 
     @functools.wraps(function)
     def look_up(*arguments: Any) -> Any:

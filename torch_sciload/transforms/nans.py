@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ..batching.ragged import RaggedBatch
-from ..core import buffers
 from ..core.errors import UsageError
 from ..core.jit import kernel
 from ..core.tensors import signed
 from .base import Keys, Part, Transform, named_keys
-from .host import launch, on_host, words
+from .host import empty, launch, on_host, words
 from .layout import B, Batch, each
 from .parameters import choose, fill_for, spread
 
@@ -50,13 +49,11 @@ def _fill_nan(batch: B, value: Any, infinite: bool, layout: str | None, masked: 
 
     def dense(data: Tensor, fill: Tensor) -> Tensor:
         if fill.numel() == 1 and data.dtype in _INFINITY and on_host(data, fill):
-            bits, limit = words(data), _INFINITY[data.dtype] - bool(infinite)
-            out = buffers.empty(bits.shape, bits.dtype)
-            mask = buffers.empty(bits.shape if masked else (0,), bool)
-            plan = bits.ravel(), out.ravel(), mask.ravel(), words(fill).item(), limit
-            launch(_fill, bits.size, bits.nbytes, *plan)
-            masks.append(torch.from_numpy(mask))
-            return torch.from_numpy(out).view(data.dtype)
+            out, limit = empty(data.shape, data.dtype), _INFINITY[data.dtype] - bool(infinite)
+            masks.append(empty(data.shape if masked else (0,), torch.bool))
+            plan = words(data).ravel(), words(out).ravel(), masks[-1].numpy().ravel()
+            launch(_fill, out.numel(), out.nbytes, *plan, words(fill).item(), limit)
+            return out
         values = signed(data)
         masks.append(~values.isfinite() if infinite else values.isnan())
         return choose(masks[-1], spread(fill, axis, data), data)

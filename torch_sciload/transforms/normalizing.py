@@ -43,11 +43,10 @@ def _normalize(data: Tensor, means: Numbers, stds: Numbers, axis: int | None) ->
     dtype, size, cut = float_dtype(data.dtype), tuple(data.shape), 1 if axis is None else axis + 2
     run = math.prod(size[cut:])  # of values that share a mean
     if run >= 8 and on_host(data, means, stds):
-        source, shape = array(data), (size[0], -1, 1 if axis is None else size[axis + 1], run)
-        out = floats_like(source)
-        plan = source.reshape(shape), out.reshape(shape), means, stds
+        out, shape = floats_like(data), (size[0], -1, 1 if axis is None else size[axis + 1], run)
+        plan = array(data).reshape(shape), out.numpy().reshape(shape), means, stds
         launch(_shift_and_divide, size[0], out.nbytes, *plan)
-        return torch.from_numpy(out).to(dtype)
+        return out if out.dtype == dtype else out.to(dtype)
     mean, std = (spread(t, axis if t.shape[1] > 1 else None, data) for t in (means, stds))
     values, std = data.to(mean.dtype), std.masked_fill(std == 0, 1)
     if std.requires_grad:  # a NaN pixel would spoil the gradient of its whole sample

@@ -1,5 +1,6 @@
 """Changing the number of pixels, of a whole sample or of a box in it."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,18 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
 from .base import Keys, Part, Transform, shared_grid
 from .draws import RandomTransform, draw_boxes
-from .host import array, launch, on_host, words
-from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
+from .host import array, empty, launch, on_host, words
+from .interpolation import Mode, around_blanks, interpolates, mean_of_finite, mode_for, rounded
 from .layout import (
     Batch,
     each,
     find_axes,
-    remembered,
     sample_ndim,
     sizes,
     stacked,
@@ -26,10 +25,12 @@ from .layout import (
     working_dtype,
 )
 from .parameters import Numbers, Range, Size, as_range, as_rows, as_size, as_tensor, to_device
-from .windows import take
+from .windows import copy_plane, take
 
 # For one axis: each output's nearest input and first input, (N, out), and (N, taps, out) weights.
 Taps = tuple[Any, ...]
+
+_BAND = 64  # rows of the result that are made together, within the cache
 
 
 def resize(
@@ -58,6 +59,7 @@ def resize(
 
     def dense(data: Tensor, boxes: Numbers | None = None) -> Tensor:
         (grid,), taps = sizes(data, axes), []
+        whole = _remembered_axis if on_host(data) else _whole_axis
         if 0 in grid:
             raise UsageError(f"Cannot resize a sample of shape {tuple(data.shape[1:])}.")
         for top, left, height, width in boxes.tolist() if isinstance(boxes, np.ndarray) else ():
@@ -65,25 +67,23 @@ def resize(
                 raise UsageError(f"A box is empty, or leaves a sample of {grid}. Keep it inside.")
         for i, axis in enumerate(axes):
             if boxes is None:
-                taps.append(_whole_axis(grid[i], shape[i], dtype))
+                taps.append(whole(grid[i], shape[i], dtype))
             elif isinstance(boxes, np.ndarray) and len(boxes) == 1:
                 start, extent = boxes[0, i::2].tolist()
                 data = data.narrow(axis + 1, start, extent)
-                taps.append(_whole_axis(extent, shape[i], dtype))
+                taps.append(whole(extent, shape[i], dtype))
             else:
                 taps.append(_taps(as_tensor(boxes[:, i::2]), grid[i], shape[i], dtype))
-
-        def move(planes: Tensor) -> Tensor:
-            return _resample(planes, taps[0], taps[1], dtype is not None)
-
-        return with_axes_last(data, axes, lambda x: in_floats(x, move) if dtype else move(x))
+        return with_axes_last(data, axes, lambda it: _resample(it, taps[0], taps[1], dtype))
 
     return stacked(each(batch, dense, *boxes))
 
 
-@remembered
 def _whole_axis(length: int, size: int, dtype: torch.dtype | None) -> Taps:
     return _taps(torch.tensor([[0, length]], device="cpu"), length, size, dtype)
+
+
+_remembered_axis = functools.lru_cache(1024)(_whole_axis)
 
 
 def _taps(span: Tensor, length: int, size: int, dtype: torch.dtype | None) -> Taps:
@@ -107,16 +107,17 @@ def _taps(span: Tensor, length: int, size: int, dtype: torch.dtype | None) -> Ta
     return tuple(map(array, taps)) if seen else taps
 
 
-def _resample(planes: Tensor, down: Taps, across: Taps, smooth: bool) -> Tensor:
+def _resample(planes: Tensor, down: Taps, across: Taps, dtype: torch.dtype | None) -> Tensor:
+    """``(N, planes, H, W)`` filtered in ``dtype``, or with None, its nearest pixels."""
     shape = *planes.shape[:2], down[0].shape[1], across[0].shape[1]
     if on_host(planes) and isinstance(down[0], np.ndarray) and isinstance(across[0], np.ndarray):
-        out = tensors.empty(shape, planes.dtype)
+        out = empty(shape, dtype or planes.dtype)
         work = shape[0] * shape[1], planes.nbytes + out.nbytes
-        if smooth:
-            launch(_filter_planes, *work, array(planes), array(out), down, across)
-        else:
+        if dtype is None:
             launch(_pick, *work, words(planes), words(out), down[0], across[0])
-        return out
+        else:
+            launch(_filter_planes, *work, array(planes), out.numpy(), down, across)
+        return rounded(out, planes.dtype)
     ty, tx = ([to_device(t, planes.device) for t in taps] for taps in (down, across))
     nearest = take(planes, ty[0][:, :, None] * planes.shape[3] + tx[0][:, None])
 
@@ -129,9 +130,12 @@ def _resample(planes: Tensor, down: Taps, across: Taps, smooth: bool) -> Tensor:
             total = total.addcmul(picked, weights[:, tap].reshape(form))
         return total
 
-    if not smooth:
+    if dtype is None:
         return nearest
-    return around_blanks(planes, nearest, lambda x: along(along(x, 2, *ty[1:]), 3, *tx[1:]))
+    mixed = around_blanks(
+        planes.to(dtype), nearest.to(dtype), lambda x: along(along(x, 2, *ty[1:]), 3, *tx[1:])
+    )
+    return rounded(mixed, planes.dtype)
 
 
 @kernel
@@ -146,42 +150,26 @@ def _pick(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any) -> None:
 
 
 def _filter_planes(first: int, last: int, data: Any, out: Any, ys: Taps, xs: Taps) -> None:
-    _filter(first, last, data, out, ys, xs, np.empty((4, data.shape[3]), data.dtype))
+    room = np.empty((2, _BAND * max(data.shape[3], out.shape[3])), out.dtype)
+    _filter(first, last, data, out, ys, xs, room)
 
 
 @kernel
-def _filter(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any, rows: Any) -> None:
-    """Down first, in vectors; then across, four rows at a time so that they share the weights."""
-    height, width, zero = out.shape[2], out.shape[3], data.dtype.type(0)
+def _filter(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any, room: Any) -> None:
+    """Whole rows are mixed in vectors, so columns are exchanged with rows to be mixed too."""
+    height, width, a, b = out.shape[2], out.shape[3], room[0], room[1]
     for item in range(first, last):
         n, plane = divmod(item, data.shape[1])
         source, target, m = data[n, plane], out[n, plane], n % len(ys[0])
         y0, wy, x0, wx = ys[1][m], ys[2][m], xs[1][m], xs[2][m]
-        left, right = x0[0], x0[-1] + len(wx)
-        for top in range(0, height, 4):
-            for k in range(4):
-                y, row = min(top + k, height - 1), rows[k, left:right]
-                for tap in range(0, len(wy), 2):
-                    other = min(tap + 1, len(wy) - 1)
-                    p, q = source[y0[y] + tap, left:right], source[y0[y] + other, left:right]
-                    u, v = wy[tap, y], wy[other, y] if other > tap else zero
-                    if tap:
-                        for x in range(len(row)):
-                            row[x] += u * p[x] + v * q[x]
-                    else:
-                        for x in range(len(row)):
-                            row[x] = u * p[x] + v * q[x]
-            last_row = height - 1
-            t0, t1 = target[top], target[min(top + 1, last_row)]
-            t2, t3 = target[min(top + 2, last_row)], target[min(top + 3, last_row)]
-            if len(wx) == 2:
-                _across(rows, x0, wx, 2, t0, t1, t2, t3)
-            elif len(wx) == 3:
-                _across(rows, x0, wx, 3, t0, t1, t2, t3)
-            elif len(wx) == 4:
-                _across(rows, x0, wx, 4, t0, t1, t2, t3)
-            else:
-                _across(rows, x0, wx, len(wx), t0, t1, t2, t3)
+        left, span = x0[0], x0[-1] + len(wx) - x0[0]
+        pixels = array_at(address_of(source), source.size, data.dtype)
+        for top in range(0, height, _BAND):
+            rows = min(_BAND, height - top)
+            _mix_rows(a, span, pixels, left, source.shape[1], y0[top : top + rows], wy[:, top:])
+            copy_plane(address_of(b), address_of(a), span, rows, 1, span, a)
+            _mix_rows(a, rows, b, -left * rows, rows, x0, wx)
+            copy_plane(address_of(target[top]), address_of(a), rows, width, 1, rows, a)
         spoiled, values = False, array_at(address_of(target), target.size, out.dtype)
         for i in range(len(values)):
             spoiled |= values[i] - values[i] != 0
@@ -193,15 +181,20 @@ def _filter(first: int, last: int, data: Any, out: Any, ys: Any, xs: Any, rows: 
 
 
 @kernel
-def _across(rows: Any, x0: Any, wx: Any, taps: int, t0: Any, t1: Any, t2: Any, t3: Any) -> None:
-    for x in range(len(x0)):
-        at, w = np.uint64(x0[x]), wx[0, x]
-        a, b, c, d = w * rows[0, at], w * rows[1, at], w * rows[2, at], w * rows[3, at]
-        for tap in range(1, taps):
-            i, w = at + np.uint64(tap), wx[tap, x]
-            a, b = a + w * rows[0, i], b + w * rows[1, i]
-            c, d = c + w * rows[2, i], d + w * rows[3, i]
-        t0[x], t1[x], t2[x], t3[x] = a, b, c, d
+def _mix_rows(
+    out: Any, length: int, data: Any, origin: int, stride: int, firsts: Any, weights: Any
+) -> None:
+    """Each row of ``out`` is a weighted sum of rows of ``data``, taken two at a time."""
+    real, taps = out.dtype.type, len(weights)
+    for y in range(len(firsts)):
+        row = array_at(address_of(out) + y * length * out.itemsize, length, out.dtype)
+        for tap in range(0, taps, 2):
+            other = min(tap + 1, taps - 1)
+            i, j = origin + (firsts[y] + tap) * stride, origin + (firsts[y] + other) * stride
+            u, v = weights[tap, y], weights[other, y] if other > tap else real(0)
+            for x in range(length):
+                pair = u * real(data[np.uint64(i + x)]) + v * real(data[np.uint64(j + x)])
+                row[x] = row[x] + pair if tap else pair
 
 
 class Resize(Transform):

@@ -42,11 +42,17 @@ def stretch(batch: B, kind: str = "asinh", *, a: float | None = None, clip: bool
     def dense(data: Tensor) -> Tensor:
         data = data.to(dtype).clamp(0, 1) if clip else data
         if on_host(data):
-            source, real = array(data), numpy_dtype(dtype).type
-            out, number = floats_like(source), list(_DEFAULT_A).index(kind)
-            plan = source.ravel(), out.ravel(), number, real(gain), real(1 / unit)
-            launch(_stretch, out.size, 4 * out.nbytes, *plan)
-            return torch.from_numpy(out).to(result)
+            out, real = floats_like(data), numpy_dtype(dtype).type
+            plan = list(_DEFAULT_A).index(kind), real(gain), real(1 / unit)
+            launch(
+                _stretch,
+                out.numel(),
+                4 * out.nbytes,
+                array(data).ravel(),
+                out.numpy().ravel(),
+                *plan,
+            )
+            return out if out.dtype == result else out.to(result)
         values = data.to(dtype)
         blank = values.isnan() | (values == 0) if kind == "sqrt" else values.isnan()
         safe = values.masked_fill(blank, 1)  # keeps every gradient finite

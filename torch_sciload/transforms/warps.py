@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import tensors
 from ..core.errors import UsageError
 from ..core.jit import address_of, array_at, kernel
 from .base import Keys, Part, marks_padding, shared_grid
 from .draws import RandomTransform
-from .host import array, launch, on_host, words
-from .interpolation import Mode, around_blanks, in_floats, interpolates, mean_of_finite, mode_for
-from .layout import B, Batch, each, find_axes, sample_ndim, sizes, with_axes_last
+from .host import array, empty, launch, on_host, words
+from .interpolation import Mode, around_blanks, interpolates, mean_of_finite, mode_for, rounded
+from .layout import B, Batch, each, find_axes, sample_ndim, sizes, with_axes_last, working_dtype
 from .parameters import (
     Numbers,
     Range,
@@ -71,9 +70,10 @@ def warp_affine(
         across, down = _sources(matrices, *shape)
 
         def move(planes: Tensor) -> Tensor:
-            return _warp(planes, across, down, fill.to(planes.dtype), smooth)
+            planes = planes.to(working_dtype(data.dtype)) if smooth else planes
+            return rounded(_warp(planes, across, down, fill.to(planes.dtype), smooth), data.dtype)
 
-        return with_axes_last(data, axes, lambda x: in_floats(x, move) if smooth else move(x))
+        return with_axes_last(data, axes, move)
 
     return each(batch, dense, matrices, table)
 
@@ -102,7 +102,7 @@ def _sources(matrices: Any, height: int, width: int) -> tuple[Numbers, Numbers]:
 def _warp(planes: Tensor, across: Numbers, down: Numbers, fill: Tensor, smooth: bool) -> Tensor:
     count, depth, height, width = planes.shape
     if min(height, width) > 1 and height * width < 2**31 and on_host(planes, across, fill):
-        out = tensors.empty((count, depth, down.shape[2], across.shape[2]), planes.dtype)
+        out = empty((count, depth, down.shape[2], across.shape[2]), planes.dtype)
         view, move = (array, _bilinear) if smooth else (words, _nearest)
         plan, length = (view(planes), view(out), view(fill), across, down), across.shape[2]
 

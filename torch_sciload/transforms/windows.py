@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core import tensors
 from ..core.jit import address_of, array_at, copy_bytes, kernel, prefetch, stack_space
-from .host import launch, on_host
+from .host import empty, launch, on_host
 from .parameters import Numbers, to_device
 
 _NO_CORNERS, _NO_FLIPS = np.zeros((1, 0), np.int64), np.zeros((1, 0), bool)
@@ -35,9 +35,9 @@ def read_windows(
         _NO_CORNERS if corners is None else corners,
         _NO_FLIPS if flips is None else flips,
     )
-    if on_host(batch, starts, moves):
+    if batch.ndim < 64 and on_host(batch, starts, moves):  # 64 steps fit on its stack
         shape, planes, *plan = _plan(batch.shape, batch.stride(), batch.itemsize, *axes, *lengths)
-        out = tensors.empty(shape, batch.dtype)
+        out = empty(shape, batch.dtype)
         launch(_read, planes, out.nbytes, batch.data_ptr(), out.data_ptr(), *plan, starts, moves)
         return out
     device, lead = batch.device, min(axes) + 1
@@ -100,7 +100,7 @@ def _read(
 ) -> None:
     """Copy some planes, the last two axes. ``grid`` has the result's shape and the data's steps."""
     shape, word, planes = grid[0], like.itemsize, 1
-    step = array_at(stack_space(256), len(shape), np.int64)  # a layout has at most 26 letters
+    step = array_at(stack_space(512), len(shape), np.int64)
     for length in shape[1:-2]:
         planes *= length
     for n in range(first // planes, (last - 1) // planes + 1):
@@ -119,13 +119,14 @@ def _read(
                 at, rest = at + rest % shape[axis] * step[axis], rest // shape[axis]
             target = out + item * shape[-2] * shape[-1] * word
             source = data + (at + rest * step[2]) * word
-            _copy_plane(target, source, shape[-2], shape[-1], step[-2], step[-1], like)
+            copy_plane(target, source, shape[-2], shape[-1], step[-2], step[-1], like)
 
 
 @kernel
-def _copy_plane(
+def copy_plane(
     target: int, source: int, height: int, width: int, down: int, across: int, like: Any
 ) -> None:
+    """Write a plane in order, given the address of its first pixel and its steps in words."""
     word, line = like.itemsize, width * like.itemsize
     out = array_at(target, height * width, like.dtype)
     if across == 1 and down == width:
@@ -134,6 +135,7 @@ def _copy_plane(
         for y in range(height):
             to, at = target + y * line, source + y * down * word
             for x in range(0, line - 32, 32):  # rows are too short to be worth a call
+                prefetch(at + x + 16 * down * word)
                 copy_bytes(to + x, at + x, 32)
             copy_bytes(to + line - 32, at + line - 32, 32)
     elif across == -1:
