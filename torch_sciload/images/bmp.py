@@ -10,7 +10,7 @@ from ..core.syscalls import Bytes, Ints
 from .columns import BITS, CHANNELS, HEAD, HEIGHT, OWN, OWN_KEY, SAMPLES, START, WIDTH
 from .kind import SPACES, U8, Array, Job, Kind, Row, one_by_one
 from .planes import widen
-from .table import fetch, number, part, require
+from .table import Damaged, fetch, number, part, require
 
 NAME = "BMP"
 _METHOD, _GRAY = OWN_KEY, OWN_KEY + 1
@@ -25,6 +25,8 @@ def scan(rows: Ints) -> None:
     """Read each file's header."""
     for row in rows:
         start, header = number(row, 10, 4, False), number(row, 14, 4, False)
+        if not (header == _OS2 or header >= 40) or start < 14 + header:
+            raise Damaged("it does not start with a valid header")
         side = 2 if header == _OS2 else 4
         width, height = number(row, 18, side, False), np.int32(number(row, 18 + side, side, False))
         bits, method, colours = number(row, 20 + 2 * side, 2, False), 0, 0

@@ -111,9 +111,8 @@ class Decoder:
         height, width, first = self._measure(rows, steps, 1)
         shape, area = steps.shape(height, width), height * width
         if len(rows) == 1:
-            return steps.decode(
-                job, area, batch.slot(self._output, first, shape, steps.dtype)[None]
-            )
+            out = batch.slot(self._output, first, shape, steps.dtype)
+            return steps.decode(job, area, out[None])
         block = None if first < 0 else batch.block(self._output, shape, steps.dtype)
         outs = self._room(rows, steps, batch) if block is None else block[first:][: len(rows)]
         chunks, at_once = _chunks(job, area * steps.pixel_bytes, steps.direct and not steps.mix)

@@ -48,7 +48,10 @@ _destroy = _function("jpeg_destroy", 1)
 
 @_operation
 def _escaped(_: Any, state: Any) -> Any:
-    """``setjmp``: False now, and True when libjpeg has an error or a warning, which it words."""
+    """``setjmp``: False now, and True when libjpeg has an error or a warning.
+
+    libjpeg's handlers must not return, so two are written here that keep its message and jump back.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word, flag, module = ir.IntType(64), ir.IntType(32), builder.module
@@ -69,9 +72,8 @@ def _escaped(_: Any, state: Any) -> Any:
             with code.if_then(code.icmp_signed("<", level, flag(0)) if slot else cgutils.true_bit):
                 words = ir.FunctionType(ir.VoidType(), [word, word]).as_pointer()
                 format_message = code.load(field(code, state, _MANAGER - _STATE + 24))
-                code.call(
-                    code.inttoptr(format_message, words), [state, code.sub(state, word(_STATE))]
-                )
+                message = code.sub(state, word(_STATE))
+                code.call(code.inttoptr(format_message, words), [state, message])
                 call(code, "_longjmp", code.add(state, word(_JUMP - _STATE)), flag(1))
             code.ret_void()
             place = field(builder, args[0], _MANAGER - _STATE + 8 * slot)

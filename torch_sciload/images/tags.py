@@ -180,7 +180,7 @@ def exif_orientation(row: Ints, start: int, end: int) -> int:
     at = start + number(row, start + 4, 4, big) + 2
     stop = at + 12 * number(row, at - 2, 2, big) if start + 2 < at <= end else 0
     for entry in range(at, stop if stop + 4 <= end else 0, 12):
-        if number(row, entry, 2, big) == 274:
+        if number(row, entry, 2, big) == 274 and number(row, entry + 4, 4, big) == 1:
             kind = number(row, entry + 2, 2, big)
             value = number(row, entry + 8, min(4, _WIDTHS[kind]) if kind < len(_WIDTHS) else 0, big)
             return value * (value <= 8)
