@@ -84,8 +84,8 @@ def kernel(function: F) -> F:
     entry = _entry(numba.njit, function, nogil=True, no_cfunc_wrapper=True)
     # A full disk must not stop a read.
     entry._cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": _Callee}
-    callee = functools.cache(lambda: numba.njit(**_OPTIONS, **options)(function))
+    options = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    callee = functools.cache(lambda: numba.njit(pipeline_class=_Callee, **options)(function))
     # Other kernels get the callee, and the same one whatever constants they pass to it.
     entry.get_overload = lambda signature: callee().get_overload(signature)
     entry.get_call_template = lambda args, kws: callee().get_call_template(
@@ -93,8 +93,6 @@ def kernel(function: F) -> F:
     )
     return cast(F, entry)
 
-
-subkernel = kernel
 
 _slots: dict[Callable[[], None], ctypes.c_int64] = {}  # 0, then _WANTED, then a kernel's address
 

@@ -1,5 +1,6 @@
 """Reading whole images from many local files in one call, with no Python run for a file.
 
+A file's headers are walked on its first read, and a `NOTE` of what they said serves after that.
 These kernels explain nothing. A sample that is bad or unusual is left unread, for the general path
 of `FitsDataset`, which decides by the same scanner and reads with the same decoders.
 """
