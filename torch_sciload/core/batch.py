@@ -93,6 +93,10 @@ class Batch:
         """Take as a whole output text, or native C-contiguous arrays that nothing else holds."""
         self._blocks[name] = values
 
+    def hold(self, name: str, positions: Iterable[int], arrays: Iterable[NDArray[Any]]) -> None:
+        """Take arrays that the caller made, and will fill, as the output of some samples."""
+        self._loose.setdefault(name, {}).update(zip(positions, arrays))
+
     def discard(self, name: str) -> None:
         """Forget all that an output holds, and its shape."""
         self._blocks.pop(name, None)
@@ -142,9 +146,10 @@ class Batch:
         block, loose = self._blocks.get(name), self._loose.get(name)
         if block is not None and not loose:
             return block
-        loose = loose or {}
-        rows = (None if block is None else block[position, ...] for position in range(self.size))
-        return [loose.get(position, row) for position, row in enumerate(rows)]
+        rows = list(map((loose or {}).get, range(self.size)))
+        if block is None:
+            return rows
+        return [block[position, ...] if row is None else row for position, row in enumerate(rows)]
 
 
 def take(column: Column, positions: Ints) -> Column:

@@ -1,17 +1,20 @@
 """What our datasets share with sums of them: batched reads, ``+``, and ways to look inside."""
 
+import bisect
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from . import tensors
 from .errors import EmptyBatchError, UsageError
 from .samples import Samples
-from .syscalls import Bytes, Ints
+from .syscalls import Ints
 
 if TYPE_CHECKING:
     from ..explore.check import Report
@@ -53,6 +56,7 @@ class Concat(BatchedDataset, ConcatDataset[Any]):
 
     def __init__(self, datasets: Sequence[Dataset[Any]]) -> None:
         super().__init__(datasets)
+        self._starts = np.array([0, *self.cumulative_sizes])
         self.column_classes: dict[str, list[str]] = {}
         for dataset in datasets:
             for name, classes in _classes_of(dataset).items():
@@ -66,12 +70,11 @@ class Concat(BatchedDataset, ConcatDataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         chosen = checked_indices(indices, len(self))
-        starts = np.array([0, *self.cumulative_sizes])
-        owners = starts.searchsorted(chosen, "right") - 1
+        owners = self._starts.searchsorted(chosen, "right") - 1
         pieces: list[tuple[Ints, Sequence[Any]]] = []
         for owner in sorted(set(owners.tolist())):
-            positions = np.flatnonzero(owners == owner)
-            local = chosen[positions] - starts[owner]
+            positions = (owners == owner).nonzero()[0]
+            local = chosen[positions] - self._starts[owner]
             samples = _read(self.datasets[owner], local)
             if len(samples) == len(local):
                 pieces.append((positions, samples))
@@ -106,31 +109,34 @@ def _read(dataset: Any, chosen: Ints) -> Sequence[Any]:
 
 def _interleave(pieces: list[tuple[Ints, Any]]) -> Sequence[Any]:
     """The pieces' samples in the order of their positions: as one batch, if they are alike."""
-    order = np.concatenate([positions for positions, _ in pieces]).argsort()
     parts = [samples for _, samples in pieces]
-    ends = np.cumsum([len(part) for part in parts])
-    batches = [part.columns() if isinstance(part, Samples) else None for part in parts]
+    order = np.concatenate([positions for positions, _ in pieces]).argsort()
+    ends = list(itertools.accumulate(map(len, parts)))
+    batches: list[Any] = [part.columns() if isinstance(part, Samples) else None for part in parts]
     forms = [batch and {name: _form(value) for name, value in batch.items()} for batch in batches]
     if not forms[0] or forms.count(forms[0]) < len(forms) or None in forms[0].values():
         samples = [sample for part in parts for sample in part]
         return [samples[k] for k in order.tolist()]
-    places, columns = order.argsort(), {}
+    places, columns = order.argsort(), {}  # with no gaps where samples were skipped
     for name, (shape, dtype) in forms[0].items():
         columns[name] = tensors.empty((len(order), *shape), dtype)
-        rows = _rows(columns[name])
-        for part, end in zip(parts, ends.tolist()):
-            rows[places[end - len(part) : end]] = _rows(part.columns()[name])
+        rows = _values(columns[name])
+        for batch, start, end in zip(batches, [0, *ends], ends):
+            rows[places[start:end]] = _values(batch[name])
 
     def origin(position: int) -> str:
-        owner = int(ends.searchsorted(order[position], "right"))
+        owner = bisect.bisect_right(ends, order[position])
         return parts[owner].origin(order[position] - ends[owner] + len(parts[owner]))
 
     return Samples(columns, len(order), origin)
 
 
-def _rows(column: torch.Tensor) -> Bytes:
-    """A column's bytes, a row for each sample. NumPy moves whole rows faster than torch does."""
-    return column[..., None].flatten(1).view(torch.uint8).numpy()
+def _values(column: torch.Tensor) -> NDArray[Any]:
+    """A column for NumPy, which moves whole rows faster than torch does."""
+    try:
+        return column.numpy()
+    except TypeError:  # bfloat16 and the like
+        return column[..., None].view(torch.uint8).numpy()
 
 
 def _form(column: Any) -> Any:

@@ -233,18 +233,19 @@ def load_word(_: Any, array: Any, position: Any) -> Any:
     return types.uint64(array, types.int64), emit
 
 
-@_operation
-def prefetch(_: Any, address: Any) -> Any:
-    """Start loading an address into the cache. It never faults."""
-
+def _prefetch(locality: int) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         flag = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         at = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [at, flag(0), flag(2), flag(1)])
+        builder.call(function, [at, flag(0), flag(locality), flag(1)])
 
-    return types.void(types.int64), emit
+    return _operation(lambda _, address: (types.void(types.int64), emit))
+
+
+prefetch = _prefetch(2)  # starts loading an address into the cache; it never faults
+prefetch_once = _prefetch(0)  # for what is read once, and should not push the batch out
 
 
 def constant(function: Callable[[str], int]) -> Any:

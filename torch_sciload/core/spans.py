@@ -18,7 +18,7 @@ from . import mapped, syscalls, threads
 from .errors import DataError
 from .files import FileList
 from .held import HeldFiles
-from .jit import address_of, copy_bytes, kernel, prefetch, stack_space
+from .jit import address_of, copy_bytes, kernel, prefetch_once, stack_space
 from .mapped import ADDRESS, INODE, KEPT, MTIME, READ, SIZE, copy_swapped, prefetch_run
 from .source import LocalSource, Source
 from .syscalls import Bytes, Ints, read_at, read_swapped, swap_in_place
@@ -250,7 +250,7 @@ def _copy_rows(
                 for done in range(0, count * size, _PIECE_BYTES):
                     piece = min(_PIECE_BYTES, count * size - done)
                     for line in range(0, piece, 64):
-                        prefetch(source + ahead + done + line)
+                        prefetch_once(source + ahead + done + line)
                     copy_swapped(target + done, source + done, piece, width, flip)
             elif size == 4 or size == 8:
                 _spread(target, source, size, stride, count)
