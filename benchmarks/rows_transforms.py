@@ -88,6 +88,23 @@ def erase_beside_dali(shape, count, inplace):
     )
 
 
+def erase_channels_last():
+    data, fill = sky(PHOTOS, dtype=torch.uint8).movedim(1, 3).contiguous(), [118, 185, 0]
+    anchor, extent = regions(PHOTOS, 1)
+
+    def operator(fn, images, **boxes):
+        return fn.erase(images, axis_names="HW", fill_value=fill, **boxes)
+
+    peers = {"DALI": dali(data, operator, "HWC", anchor=anchor, shape=extent)}
+    return race(
+        data,
+        lambda x: T.erase(x, anchor, extent, layout="HWC", fill_value=fill),
+        peers,
+        0,
+        least=10,
+    )
+
+
 def erase_beside_clone(shape, count):
     anchor, extent = regions(shape, count)
     return race(sky(shape, "cuda"), lambda x: T.erase(x, anchor, extent), {"clone": torch.clone})
@@ -328,3 +345,4 @@ declare(
     "Normalize by mean_std, one 3x64x64 sample", normalize_each_sample, "mean_std", (1, 3, 64, 64)
 )
 declare(f"Stretch asinh, {label(STAMPS)} float64", stretch, "asinh", torch.float64)
+declare("erase a copy, 64x224x224x3 uint8, a fill for each channel", erase_channels_last)

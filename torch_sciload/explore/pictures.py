@@ -171,17 +171,15 @@ def _pixels(planes: NDArray[Any], stretch: Stretch, color: str | None) -> NDArra
     """``(H, W, 3)`` colours of one plane, or of three: red, green and blue."""
     values = planes.astype(np.float64)
     finite = np.isfinite(values)
+    flags = np.unique(planes if planes.dtype.kind in "iu" else [])
     if not finite.any():
         levels = values
     elif color and stretch == "minmax" and planes.dtype == np.uint8 and len(planes) == 3:
         levels = values / 255
     elif stretch == "asinh" or (stretch == "zscale" and len(planes) == 3):
         levels = _asinh(values, finite)
-    elif (
-        stretch == "zscale" and planes.dtype.kind in "iu" and len(np.unique(planes)) <= _MOST_FLAGS
-    ):
-        levels = np.unique(planes).searchsorted(planes)  # evenly spaced: 4 shows beside 1024
-        levels = levels / max(levels.max(), 1)
+    elif stretch == "zscale" and 1 < len(flags) <= _MOST_FLAGS:  # so that 4 shows beside 1024
+        levels = flags.searchsorted(planes) / (len(flags) - 1)
     else:
         low, high = _limits(values[finite], stretch)
         levels = (values - low) / (high - low)

@@ -124,7 +124,7 @@ def outputs_of(sample: Any) -> dict[Any, Any]:
     """
     if not isinstance(sample, Mapping):
         sample = dict(enumerate(sample if isinstance(sample, tuple | list) else [sample]))
-    outputs = {}
+    outputs: dict[Any, Any] = {}
     for name, value in sample.items():
         if isinstance(value, Mapping):
             outputs |= {f"{name}.{key}": part for key, part in outputs_of(value).items()}

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,11 +25,18 @@ def fill_boxes(
 
     They are ``(1 or N, regions, 2, axes)`` int64: starts, then stops, within bounds.
     """
-    pieces = [batch] if isinstance(batch, Tensor) else list(batch)
-    by_plane = channel is None or channel < max(axes) - 1  # whether a plane has one fill
+    pieces: list[Any] = [batch] if isinstance(batch, Tensor) else list(batch)
     writable = not inplace or all(piece.is_contiguous() for piece in pieces)
-    if by_plane and writable and on_host(*pieces, boxes, fill):
-        return _fill_on_host(batch, pieces, np.asarray(boxes), axes, fill, channel, inplace)
+    if writable and isinstance(boxes, np.ndarray) and on_host(*pieces, fill):
+        sources, whole = [piece.contiguous() for piece in pieces], isinstance(batch, Tensor)
+        targets = sources if inplace else _room_like(sources)
+        places = np.array([(s.data_ptr(), t.data_ptr()) for s, t in zip(sources, targets)])
+        grids = [_grid(tuple(s.shape)[whole:], s.itemsize, channel, *axes) for s in sources]
+        work = sum([piece.nbytes for piece in pieces]) // (8 if inplace else 1)
+        launch(_fill, count_of(batch), work, places, np.array(grids), boxes, words(fill))
+        if inplace:
+            torch.autograd.graph.increment_version(targets)  # so that autograd notices the write
+        return batch if inplace else cast(B, targets[0] if whole else RaggedBatch(targets))
 
     def dense(data: Tensor, boxes: Numbers, fill: Tensor) -> Tensor:
         return _blend(data, _box_mask(data, boxes, axes), spread(fill, channel, data), inplace)
@@ -68,26 +75,16 @@ def _box_mask(batch: Tensor, boxes: Numbers, axes: list[int]) -> Tensor:
     Along each axis a byte says which of eight regions cover that position, so eight regions cost
     one AND a pixel.
     """
-    boxes = to_device(boxes, batch.device)
-    masks: list[Tensor] = []
     lengths = [batch.shape[axis + 1] for axis in axes]
-    index = torch.arange(max(lengths), device=batch.device)
-    for first in range(0, max(boxes.shape[1], 1), 8):
-        start, stop = boxes[:, first : first + 8, :, :, None].unbind(2)
-        spans = (index >= start) & (index < stop)  # (N, regions, axes, longest)
-        if spans.shape[1] == 1:
-            bits = spans[:, 0]
-        else:
-            shifts = torch.arange(spans.shape[1], dtype=torch.uint8, device=batch.device)
-            bits = (spans.byte() << shifts[:, None, None]).sum(1, dtype=torch.uint8)
-        inside = None
-        for i, (axis, length) in enumerate(zip(axes, lengths)):
-            shape = [length if other == axis else 1 for other in range(batch.ndim - 1)]
-            line = bits[:, i, :length].view(len(bits), *shape)
-            inside = line if inside is None else inside & line
-        assert inside is not None
-        masks = [inside | masks[0] if masks else inside]
-    return masks[0].bool()
+    index, masks = torch.arange(max(lengths), device=batch.device), []
+    for group in to_device(boxes, batch.device)[..., None].split(8, 1):
+        bits = (index >= group[:, :, 0]) & (index < group[:, :, 1])  # (N, regions, axes, longest)
+        if bits.shape[1] != 1:
+            shifts = torch.arange(bits.shape[1], dtype=torch.uint8, device=batch.device)
+            bits = (bits.byte() << shifts[:, None, None]).sum(1, True, dtype=torch.uint8)
+        lines = [spread(bits[:, 0, i, : lengths[i]], axis, batch) for i, axis in enumerate(axes)]
+        masks.append(functools.reduce(torch.bitwise_and, lines))
+    return functools.reduce(torch.bitwise_or, masks).bool()
 
 
 def _blend(data: Tensor, mask: Tensor, fill: Tensor, inplace: bool) -> Tensor:
@@ -100,74 +97,69 @@ def _blend(data: Tensor, mask: Tensor, fill: Tensor, inplace: bool) -> Tensor:
     return data
 
 
-def _fill_on_host(
-    batch: Any,
-    pieces: list[Tensor],
-    boxes: Any,
-    axes: list[int],
-    fill: Tensor,
-    channel: int | None,
-    inplace: bool,
-) -> Any:
-    """``pieces`` are a dense batch, or the samples of a ragged one."""
-    dense = isinstance(batch, Tensor)
-    targets = sources = [piece.contiguous() for piece in pieces]
-    if dense and not inplace:
-        targets = [empty(batch.shape, batch.dtype)]
-    elif not inplace:
-        counts = [piece.numel() for piece in pieces]
-        room = empty((sum(counts),), batch.dtype).split(counts)
-        targets = [flat.view_as(piece) for flat, piece in zip(room, pieces)]
-    places = np.array([(s.data_ptr(), t.data_ptr()) for s, t in zip(sources, targets)])
-    grids = np.array([_grid(tuple(s.shape)[dense:], s.itemsize, *axes) for s in sources])
-    work = sum([piece.nbytes for piece in pieces]) // (8 if inplace else 1)
-    along = 0 if channel is None else channel + 2
-    launch(_fill, count_of(batch), work, places, grids, along, boxes, words(fill))
-    if inplace:
-        torch.autograd.graph.increment_version(targets)  # so that autograd notices the write
-        return batch
-    return targets[0] if dense else RaggedBatch(targets)
+def _room_like(pieces: list[Tensor]) -> list[Tensor]:
+    """A new tensor for each, from one allocation."""
+    if len(pieces) == 1:
+        return [empty(pieces[0].shape, pieces[0].dtype)]
+    counts = [piece.numel() for piece in pieces]
+    room = empty((sum(counts),), pieces[0].dtype).split(counts)
+    return [flat.view_as(piece) for flat, piece in zip(room, pieces)]
 
 
 @functools.lru_cache(1024)
-def _grid(shape: Sequence[int], width: int, *axes: int) -> NDArray[np.int64]:
+def _grid(shape: Sequence[int], width: int, channel: int | None, *axes: int) -> NDArray[np.int64]:
     """For each axis of a sample: its length, its step in bytes, and its place in a box or -1.
 
-    Two of length 1 come first, so that there are planes of rows. Those after the last chosen axis
-    are covered in full, so they are left out, and make its steps longer.
+    First come the step from one fill to the next, and two axes of length 1, so that there are
+    planes of rows. Axes after the last chosen one are covered in full, and are left out.
     """
-    grid = [(1, math.prod(shape) * width, -1)] * 2
+    steps = [math.prod(shape[axis:]) * width for axis in range(len(shape) + 1)]
+    grid = [(1, steps[0 if channel is None else channel + 1], -1), *[(1, steps[0], -1)] * 2]
     for axis in range(max(axes) + 1):
-        place = axes.index(axis) if axis in axes else -1
-        grid.append((shape[axis], math.prod(shape[axis + 1 :]) * width, place))
+        grid.append((shape[axis], steps[axis + 1], axes.index(axis) if axis in axes else -1))
     return np.array(grid)
 
 
 @kernel
-def _fill(
-    first: int, last: int, places: Any, grids: Any, along: int, boxes: Any, fill: Any
-) -> None:
-    """Copy some samples between ``places``, and fill their boxes with the values ``along`` C."""
+def _fill(first: int, last: int, places: Any, grids: Any, boxes: Any, fill: Any) -> None:
+    """Copy some samples between ``places``, those of a dense batch or one each, and fill boxes."""
     for n in range(first, last):
         (data, out), grid = places[n % len(places)], grids[n % len(grids)]
         regions, values = boxes[n % len(boxes)], fill[n % len(fill)]
-        size, whole, down, across = grid[0, 1], grid[-3, 1], grid[-2, 1], grid[-1, 1]
-        for offset in range(0, size, whole):
+        channel, size, plane, down = grid[0, 1], grid[1, 1], grid[-3, 1], grid[-2, 1]
+        for offset in range(0, size, plane):
             at = offset + (n * size if len(places) == 1 else 0)
             if data != out:  # copied a plane at a time, so that it is filled while in the cache
-                copy_bytes(out + at, data + at, whole)
-            value = values[offset // grid[along, 1] % len(values)]
+                copy_bytes(out + at, data + at, plane)
+            value = values[offset // channel % len(values)]
             for box in regions:
-                inside = True
-                for axis in range(2, len(grid) - 2):
+                (top, bottom), (left, right) = _span(box, grid[-2]), _span(box, grid[-1])
+                inside = top < bottom and left < right
+                for axis in range(3, len(grid) - 2):
                     if grid[axis, 2] >= 0:
-                        place = offset // grid[axis, 1] % grid[axis, 0]
-                        inside &= box[0, grid[axis, 2]] <= place < box[1, grid[axis, 2]]
-                top, bottom = _span(box, grid[-2])
-                left, right = _span(box, grid[-1])
-                if inside and left < right:
-                    start, run = out + at + top * down + left * across, (right - left) * across
-                    _write((start, bottom - top, down, run), value, fill, whole * (data == out))
+                        low, high = _span(box, grid[axis])
+                        inside &= low <= offset // grid[axis, 1] % grid[axis, 0] < high
+                corner = top * down + left * grid[-1, 1]
+                block = out + at + corner, bottom - top, down, (right - left) * grid[-1, 1]
+                if inside and channel >= plane:
+                    _write(block, value, fill, plane * (data == out))
+                elif inside:
+                    _write_channels(block, values, corner, channel)
+
+
+@kernel
+def _write_channels(block: Any, values: Any, corner: int, channel: int) -> None:
+    """Fill a block ``corner`` bytes into a plane whose fill changes each ``channel`` bytes."""
+    (start, count, stride, run), width = block, values.itemsize
+    for k in range(count):
+        at = start + k * stride
+        if channel >= stride:
+            _set(at, run, values[(corner // channel + k) % len(values)], values, 0)
+        elif k:
+            copy_bytes(at, start, run)
+        else:
+            for i in range(0, run, width):
+                _set(at + i, width, values[(corner + i) // channel % len(values)], values, 0)
 
 
 @kernel

@@ -12,49 +12,41 @@ from torch import Tensor
 from ..core import tensors
 from ..core.jit import address_of, array_at, copy_bytes, kernel, prefetch, stack_space
 from .host import empty, launch, on_host
-from .parameters import Numbers, to_device
+from .parameters import to_device
 
 _NO_CORNERS, _NO_FLIPS = np.zeros((1, 0), np.int64), np.zeros((1, 0), bool)
+_MOST_AXES = 64  # whose steps fit on a kernel's stack
 
 
 def read_windows(
-    batch: Tensor,
-    axes: Sequence[int],
-    lengths: Sequence[int],
-    corners: Numbers | None = None,
-    flips: Numbers | None = None,
+    batch: Tensor, axes: list[int], lengths: Sequence[int], corners: Any = None, flips: Any = None
 ) -> Tensor:
     """A window of each sample, with these ``lengths`` on ``axes``. The caller keeps it inside.
 
     Args:
         corners: ``(1 or N, axes)`` int64: where the window starts.
-        flips: ``(1 or N, axes)`` bools: which of the result's axes are reversed. For two axes, a
+        flips: Or else such bools: which of the result's axes are reversed. For two axes, a
             third column says whether they are exchanged first.
     """
-    starts, moves = (
-        _NO_CORNERS if corners is None else corners,
-        _NO_FLIPS if flips is None else flips,
-    )
-    if batch.ndim < 64 and on_host(batch, starts, moves):  # 64 steps fit on its stack
-        shape, planes, *plan = _plan(batch.shape, batch.stride(), batch.itemsize, *axes, *lengths)
+    if on_host(batch, flips if corners is None else corners) and batch.ndim < _MOST_AXES:
+        shape, planes, plan = _plan(batch.shape, batch.stride(), batch.itemsize, *axes, *lengths)
         out = empty(shape, batch.dtype)
-        launch(_read, planes, out.nbytes, batch.data_ptr(), out.data_ptr(), *plan, starts, moves)
+        moves = (_NO_CORNERS, flips) if corners is None else (corners, _NO_FLIPS)
+        launch(_read, planes, out.nbytes, batch.data_ptr(), out.data_ptr(), plan, *moves)
         return out
     device, lead = batch.device, min(axes) + 1
-    corners, flips = (
-        it if it is None else to_device(it, device)[..., None] for it in (corners, flips)
-    )
-    steps = [math.prod(batch.shape[axis + 2 :]) for axis in range(batch.ndim - 1)]
+    given = to_device(flips if corners is None else corners, device)[..., None]
+    steps: list[Any] = [math.prod(batch.shape[axis + 2 :]) for axis in range(batch.ndim - 1)]
     index = torch.zeros(1, dtype=torch.int64, device=device)
     for axis in range(lead - 1, batch.ndim - 1):
         length = lengths[axes.index(axis)] if axis in axes else batch.shape[axis + 1]
         line, step = torch.arange(length, device=device)[None], steps[axis]
         if axis in axes and corners is not None:
-            line = line + corners[:, axes.index(axis)]
-        if axis in axes and flips is not None:
-            line = torch.where(flips[:, axes.index(axis)], length - 1 - line, line)
-            if flips.shape[1] > len(axes):
-                step = torch.where(flips[:, 2], steps[sum(axes) - axis], step)  # type: ignore[assignment]
+            line = line + given[:, axes.index(axis)]
+        elif axis in axes:
+            line = torch.where(given[:, axes.index(axis)], length - 1 - line, line)
+            if given.shape[1] > len(axes):
+                step = torch.where(given[:, 2], steps[sum(axes) - axis], step)
         line = line * step
         index = index[..., None] + line.view(len(line), *[1] * (index.ndim - 1), length)
     planes = batch.reshape(len(batch), math.prod(batch.shape[1:lead]), *batch.shape[lead:])
@@ -71,34 +63,19 @@ def take(planes: Tensor, index: Tensor) -> Tensor:
 
 @functools.lru_cache(256)
 def _plan(size: Sequence[int], strides: Sequence[int], width: int, *window: int) -> Any:
-    """The result's shape, its number of planes, and `_read`'s arguments for a shape of batch."""
+    """The result's shape, its number of planes, and `_read`'s plan for a shape of batch."""
     axes, lengths = np.reshape(window, (2, -1))
     shape = np.array(size)
     shape[axes + 1] = lengths
-    grid = np.insert(np.array([shape, strides]), 1, 1, axis=1)  # so that a line is a plane too
-    planes = math.prod(grid[0, :-2].tolist())
-    return (
-        tuple(shape.tolist()),
-        planes,
-        np.ascontiguousarray(grid),
-        axes + 2,
-        np.empty(0, f"i{width}"),
-    )
+    grid = np.insert([shape, strides], 1, 1, axis=1).copy()  # so that a line is a plane too
+    plan = grid, axes + 2, np.empty(0, f"i{width}")
+    return tuple(shape.tolist()), math.prod(grid[0, :-2].tolist()), plan
 
 
 @kernel
-def _read(
-    first: int,
-    last: int,
-    data: int,
-    out: int,
-    grid: Any,
-    axes: Any,
-    like: Any,
-    corners: Any,
-    flips: Any,
-) -> None:
+def _read(first: int, last: int, data: int, out: int, plan: Any, corners: Any, flips: Any) -> None:
     """Copy some planes, the last two axes. ``grid`` has the result's shape and the data's steps."""
+    grid, axes, like = plan
     shape, word, planes = grid[0], like.itemsize, 1
     step = array_at(stack_space(512), len(shape), np.int64)
     for length in shape[1:-2]:
@@ -159,26 +136,21 @@ def copy_plane(
 def _transpose(out: Any, source: int, height: int, width: int, down: int, across: int) -> None:
     """Eight columns at a time, through a tile that is filled in vectors. The last may overlap."""
     tile, most = array_at(stack_space(4096), 512, out.dtype), 64 if width < 1024 else 16
+    word, back = out.itemsize, 7 * max(-across, 0)
     for top in range(0, height, most):
         rows = min(most, height - top)
-        for i in range(0, rows * width * out.itemsize, 64):  # the hardware cannot follow columns
-            prefetch(address_of(out) + top * width * out.itemsize + i)
+        for i in range(0, rows * width * word, 64):  # the hardware cannot follow columns
+            prefetch(address_of(out) + top * width * word + i)
         for column in range(0, width, 8):
             left = min(column, width - 8)
-            start = left * across + (top if down > 0 else 1 - top - rows) + min(across, 0) * 7
-            data = array_at(source + start * out.itemsize, abs(across) * 7 + rows, out.dtype)
-            for x in range(8):
-                for y in range(0, rows * out.itemsize, 64):
-                    prefetch(
-                        address_of(data)
-                        + ((16 + x) * across - min(across, 0) * 7) * out.itemsize
-                        + y
-                    )
+            start = source + (left * across + (top if down > 0 else 1 - top - rows)) * word
+            data = array_at(start - back * word, 7 * abs(across) + rows, out.dtype)
+            for x in range(16, 24):
+                for i in range(0, rows * word, 64):
+                    prefetch(start + x * across * word + i)
             for y in range(rows):
                 for x in range(8):
-                    tile[np.uint64(8 * y + x)] = data[
-                        np.uint64(x * across - min(across, 0) * 7 + y)
-                    ]
+                    tile[np.uint64(8 * y + x)] = data[np.uint64(back + x * across + y)]
             for y in range(rows):
                 at = (top + (y if down > 0 else rows - 1 - y)) * width + left
                 for x in range(8):
