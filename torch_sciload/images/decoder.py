@@ -104,7 +104,7 @@ class Decoder:
             choice.check_frames(frames)
         if several or not choice.takes_single:
             for row in rows:
-                pages = tiff.pages(row, choice) if several else row[None].take(choice.among(1), 0)
+                pages = tiff.pages(row, choice) if several else choice.take(row[None])
                 self._decode_pages(Job(pages, threads, source), batch)
             return
         steps = _steps(key, self._wanted)
@@ -128,19 +128,17 @@ class Decoder:
         """Decode the chosen pages of one file."""
         pages, threads, source = job
         table.spread(pages, TARGET, 0, 1)  # for now, each page's number
-        groups = [(_steps(key, self._wanted), rows) for key, rows in grouped(pages, KEY)]
+        alike = grouped(pages, WIDTH + 1)  # in key and size
+        groups = [(_steps(key[: 8 * KEY], self._wanted), rows) for key, rows in alike]
         first = groups[0][0]
-        expected = first.describe(pages[0])
+        for steps, rows in groups[1:]:
+            if (found := steps.describe(rows[0])) != (expected := first.describe(pages[0])):
+                raise Unsupported(
+                    f"its pages differ: of those chosen, number {rows[0, TARGET]} is {found} and "
+                    f"the first is {expected}. Choose pages that are alike with pages=."
+                )
         for steps, rows in groups:
             height, width, _ = self._measure(rows, steps, len(pages))
-            odd = (rows[:, HEIGHT] != rows[0, HEIGHT]) | (rows[:, WIDTH] != rows[0, WIDTH])
-            for row in rows[0], rows[odd.argmax()]:
-                if steps.describe(row) != expected:
-                    raise Unsupported(
-                        f"its pages differ: of those chosen, number {row[TARGET]} is "
-                        f"{steps.describe(row)} and the first is {expected}. Choose pages that are "
-                        "alike with pages=."
-                    )
         channels, *size = steps.shape(height, width)
         shape, area = (channels, *[len(pages)] * self._pages.volume, *size), height * width
         out = batch.slot(self._output, int(pages[0, POSITION]), shape, first.dtype)[None]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core.errors import UsageError
+from ..core.syscalls import Ints
 from .table import Unsupported
 
 Pages = int | Sequence[int] | Literal["all"] | None
@@ -36,8 +37,9 @@ class PageChoice:
                 "save the frames as a TIFF stack."
             )
 
-    def among(self, count: int) -> Sequence[int]:
-        """The pages to take, of ``count``."""
+    def take(self, pages: Ints) -> Ints:
+        """The chosen elements of an array that has one for each page."""
+        count = len(pages)
         if self._wanted is None and count > 1 and not self._all:
             raise Unsupported(
                 f"it has {count} pages. Pass pages= an index, a list of them, or 'all'."
@@ -45,7 +47,7 @@ class PageChoice:
         for page in self._wanted or ():
             if not -count <= page < count:
                 raise Unsupported(f"it has no page {page}, only 0 to {count - 1}. Check pages=.")
-        return self._wanted or range(count)
+        return pages if self._wanted is None else pages.take(self._wanted, 0)
 
 
 def indices(name: str, value: Any) -> tuple[int, ...] | None:

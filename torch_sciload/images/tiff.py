@@ -50,13 +50,13 @@ def pages(first: Ints, choice: PageChoice) -> Ints:
     if count < len(rows):  # with no page at all, the file is one level of a pyramid
         rows = rows[rows[:, tag.SUBFILE] == 0] if count else rows[:1]
     if len(rows) > 1 or (described := _described(rows[0])) < 2:
-        return rows.take(choice.among(len(rows)), 0)
+        return choice.take(rows)
     _check_count(described)
     offsets, sizes = _list(rows[0], tag.OFFSETS), _list(rows[0], tag.SIZES)
     if rows[0, tag.COMPRESSION] != 1 or not 0 < sizes.min() <= sizes.max() <= first[SIZE]:
         raise Damaged(f"it should have {described} pages, but has one")
     require(first, offsets.min(), min(described * int(sizes.sum()), 1 << 62))
-    chosen = np.array(choice.among(described)) % described
+    chosen = choice.take(np.arange(described))
     rows = rows.repeat(len(chosen), 0)
     rows[:, tag.SHIFT] = chosen * sizes.sum()
     return rows
