@@ -95,7 +95,8 @@ def declare(
     def race(folder: Path) -> Race:
         path, count = image(folder, shape, tiles), 20_480
         corners = np.random.default_rng(1).integers(0, shape[-1] - size, (count, 2))
-        dataset = sl.FitsCutoutDataset(path, size, centers_yx=corners + (size - 1) / 2, threads=1)
+        centers = corners + (size - 1) / 2
+        dataset = sl.FitsCutoutDataset(path, size, centers_yx=centers, threads=1)
         order = [list(range(k * batch_size, (k + 1) * batch_size)) for k in range(batches)]
         whole = tuple(slice(0, length) for length in shape[:-2])
         boxes = [(*whole, slice(y, y + size), slice(x, x + size)) for y, x in corners.tolist()]
@@ -111,13 +112,13 @@ def declare(
             return Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
 
         def reopen() -> None:
-            dataset.files.maps.lost = True
-            dataset.files.maps  # noqa: B018 (it drops the old mappings)
+            nonlocal dataset
+            dataset = sl.FitsCutoutDataset(path, size, centers_yx=centers, threads=1)
             for name, peer in peers.items():
                 peer.cut = cutter(name, path)
 
         contenders = {name: loading(peer, order) for name, peer in peers.items()}
-        return Race(loading(dataset, order), contenders, before=reopen)
+        return Race(lambda: loading(dataset, order)(), contenders, before=reopen)
 
 
 declare("64x64 of 4096x4096, plain", batches=32, target=2.5)

@@ -43,6 +43,8 @@ register_pytree_node(SampleTuple, lambda it: (list(it), None), lambda it, _: Sam
 
 
 def _stock_collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    if type(samples) is Samples and samples._asked == 1 and samples._list is None:
+        samples._made.clear()  # only default_collate has looked, to learn the samples' type
     return _collate()(samples)
 
 
@@ -76,6 +78,7 @@ class Samples(UserList[Any]):
         self._columns, self._size, self.origin = columns, size, origin
         self._made: dict[int, tuple[Sample, Sequence[Any]]] = {}
         self._list: list[Any] | None = None
+        self._asked = 0
 
     def _sample(self, position: int) -> Sample:
         if (made := self._made.get(position)) is not None:
@@ -117,6 +120,7 @@ class Samples(UserList[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if self._list is None and not isinstance(index, slice):
+            self._asked += 1
             return self._sample(range(self._size)[index])
         return self.data[index]
 
