@@ -1,5 +1,6 @@
 import io
 import itertools
+import os
 import pickle
 import zlib
 
@@ -283,3 +284,34 @@ def test_run_lengths_in_a_bmp_are_followed():
         ]
         with pytest.raises(sl.DataError, match="truncated"):
             decode(data[:-2])
+
+
+def test_files_of_every_length_are_read_and_closed(tmp_path):
+    pictures = [noise((side, side, 3), seed=side) for side in (9, 200, 1000)] * 3
+    files = {f"{k}.tif": tiff(pixels) for k, pixels in enumerate(pictures)}
+    files |= {f"{k}.bmp": pillow(pixels, "BMP") for k, pixels in enumerate(pictures)}
+    paths, handles = save(tmp_path, files), len(os.listdir("/dev/fd"))
+    samples = sl.ImageDataset(paths, threads=1).__getitems__(range(18))
+    undecoded = sl.ImageDataset(paths, decode=False, threads=1).__getitems__(range(18))
+    assert len(os.listdir("/dev/fd")) <= handles
+    for sample, raw, pixels, data in zip(samples, undecoded, pictures * 2, files.values()):
+        same(sample["image"], planes(pixels))
+        assert raw["image"].numpy().tobytes() == data
+
+
+def test_a_stack_has_a_stack_of_masks(tmp_path):
+    stack = noise((5, 6, 7), np.uint16)
+    image, mask = save(tmp_path, {"a.tif": tiff(stack), "b.tif": tiff(stack // 9)})
+    options = {"masks": lambda _: mask, "pages": [3, 1], "dtype": "float32", "cache": True}
+    dataset = sl.ImageDataset(image, **options)
+    for sample in dataset[0], dataset[0]:
+        same(sample["mask"], stack[None, [3, 1]] // 9)
+        assert sample["image"].shape == (3, 2, 6, 7)
+
+
+@pytest.mark.parametrize("dtype", [None, "uint16", "float16", "float32"])
+def test_cmyk_is_converted_as_it_is_after_batching(dtype):
+    inks = noise((40, 50, 4))
+    for color in "rgb", "gray", "ycbcr":
+        expected = convert_color(torch.from_numpy(planes(inks))[None], "cmyk", color, dtype=dtype)
+        same(decode(tiff(inks, photometric="separated"), color=color, dtype=dtype), expected[0])

@@ -54,7 +54,7 @@ def survey(rows: Ints, places: Ints, layout: Layout, untouched: bool) -> tuple[i
     A page whose samples lie in the file as they do in memory gets their offset as its `RUN`. If
     they will be ``untouched``, and are in memory already, they are used where they are.
     """
-    most, (planes, step, item), before = 0, layout, rows[0]
+    most, (planes, step, item) = 0, layout
     for row in rows:
         first, last, line = row[tag.FIRST], row[tag.FIRST] + row[tag.SIZES + 1], row[WIDTH] * step
         offsets, sizes, done, largest = places[0][first:last], places[1][first:last], 0, 0
@@ -68,31 +68,20 @@ def survey(rows: Ints, places: Ints, layout: Layout, untouched: bool) -> tuple[i
             size = min(row[tag.BLOCK_HEIGHT], row[HEIGHT] - done // line % row[HEIGHT]) * line
             run &= offsets[k] == offsets[0] + done and sizes[k] >= size
             done, largest = done + size, max(largest, sizes[k])
-        row[tag.RUN], row[tag.RUN_BYTES] = offsets[0] * run, done
+        row[tag.RUN] = offsets[0] * run
         most = max(most, 0 if row[tag.RUN] else spare + largest)
         held = row[tag.RUN] + done <= row[HELD] and (item == 1 or not row[tag.BIG_ENDIAN])
         if untouched and row[tag.RUN] and held and row[SAMPLES] != row[TARGET]:
             row[SAMPLES], row[tag.RUN] = row[HEAD] + row[tag.RUN], _DONE
-        elif row[tag.RUN] and _continues(row, before):  # as a stack's pages may
-            before[tag.RUN_BYTES], row[tag.RUN] = before[tag.RUN_BYTES] + done, _DONE
-        else:
-            before = row
     return most, planes * rows[0, HEIGHT] * rows[0, WIDTH] * step
-
-
-@kernel
-def _continues(row: Ints, before: Ints) -> bool:
-    size, same_file = before[tag.RUN_BYTES], row[HEAD] == before[HEAD] and before[tag.RUN] > 0
-    apart = row[tag.RUN] - before[tag.RUN], row[SAMPLES] - before[SAMPLES]
-    return bool(same_file and apart == (size, size))
 
 
 @kernel
 def read(rows: Ints, places: Ints, layout: Layout, part: int, parts: int, room: Bytes) -> None:
     """Read one of ``parts`` of each page. One that is for a more tolerant reader becomes `ODD`."""
-    item = layout[2]
+    planes, step, item = layout
     for row in rows:
-        count, swap = row[tag.RUN_BYTES] // item, item * row[tag.BIG_ENDIAN]
+        count, swap = planes * row[HEIGHT] * row[WIDTH] * step // item, item * row[tag.BIG_ENDIAN]
         if row[tag.RUN] > 0:  # swap samples while they are still in the cache
             first, last = count * part // parts * item, count * (part + 1) // parts * item
             piece = CACHE_BYTES if swap > 1 else max(1, last - first)

@@ -11,7 +11,7 @@ KEY = OWN_KEY + 11
 # The rest of the header. START is where to go on reading, and AT where a fault was found. An ODD
 # image is left for a more tolerant library. From OWN on, each format has columns of its own.
 HEIGHT, WIDTH, START, AT, ODD, OWN = range(KEY, KEY + 6)
-SCANNED = OWN + 26
+SCANNED = OWN + 25
 
 # The file: its place in the batch, its size, the address of its first bytes and how many are held
 # there. Only of a TIFF are some not held: the HANDLE gives those.

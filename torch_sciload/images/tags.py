@@ -28,9 +28,9 @@ COMPRESSION, PHOTOMETRIC, FILL_ORDER, PLANAR, PREDICTOR, INK_SET = range(OWN_KEY
 EXTRA_SAMPLES, SAMPLE_FORMAT, DEPTH, BIG_ENDIAN, VARIED = range(INK_SET + 1, KEY)
 SUBFILE, OLD_SUBFILE, STRIP_ROWS, BLOCK_HEIGHT, BLOCK_WIDTH, FOLLOWING = range(OWN, OWN + 6)
 # The directory's number; what to add to its offsets; and what `blocks` works out.
-NUMBER, SHIFT, FIRST, RUN, RUN_BYTES = range(FOLLOWING + 1, FOLLOWING + 6)
+NUMBER, SHIFT, FIRST, RUN = range(FOLLOWING + 1, FOLLOWING + 5)
 # A list has three columns: where it is (or its only value), its length, and a value's width.
-OFFSETS, SIZES, PALETTE, JPEG_TABLES, DESCRIPTION = range(RUN_BYTES + 1, SCANNED, 3)
+OFFSETS, SIZES, PALETTE, JPEG_TABLES, DESCRIPTION = range(RUN + 1, SCANNED, 3)
 
 EXIF = int.from_bytes(b"Exif")
 _TAGS = {
