@@ -12,7 +12,7 @@ from torch_sciload import transforms as T
 
 MOVERS = {
     "flip": lambda: T.RandomFlip(seed=0),
-    "rot90": lambda: T.RandomRot90(seed=0),
+    "rot90": lambda: T.RandomRot90(mirror=True, seed=0),
     "crop": lambda: T.RandomCrop((9, 11), seed=0),
     "rotation": lambda: T.RandomRotation(seed=0),
     "affine": lambda: T.RandomAffine(30, translate=0.1, scale=(0.7, 1.4), shear=10, seed=0),
@@ -46,9 +46,12 @@ def test_flips_match_numpy(device, dtype, layout, names):
 @pytest.mark.parametrize("shape", [(1, 1), (37, 37), (5, 21), (1, 4), (4, 1)])
 def test_turns_match_torch(device, shape):
     data, turns = ramp(16, 2, *shape).to(device), torch.arange(-4, 12)
+    mirror = torch.arange(16) >= 8
     batch = data if shape[0] == shape[1] else sl.RaggedBatch(data)
-    for got, sample, k in zip(T.rot90(batch, turns), data, turns.tolist()):
-        assert torch.equal(got, sample.rot90(k, (1, 2)))
+    for got, sample, k, m in zip(
+        T.rot90(batch, turns, mirror=mirror), data, turns.tolist(), mirror
+    ):
+        assert torch.equal(got, sample.rot90(k, (1, 2)).flip([2] if m else []))
     assert torch.equal(T.rot90(data, 3), data.rot90(3, (2, 3)))
 
 
@@ -84,8 +87,7 @@ def test_one_large_sample_is_shared_among_threads(device):
 
 
 def test_all_eight_symmetries_are_equally_likely():
-    turned = T.RandomRot90(seed=0)(ramp(1, 2, 2).expand(1600, 2, 2))
-    out = T.RandomFlip(axis_names="W", seed=0)(turned)
+    out = T.RandomRot90(mirror=True, seed=0)(ramp(1, 2, 2).expand(1600, 2, 2))
     assert out.unique(dim=0, return_counts=True)[1].tolist() == pytest.approx([200] * 8, abs=50)
 
 

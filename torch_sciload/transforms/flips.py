@@ -9,12 +9,13 @@ from torch import Tensor
 from ..core.errors import UsageError
 from .base import Keys, Part
 from .draws import RandomTransform
+from .host import on_host
 from .layout import B, Batch, each, find_axes, sample_ndim, sizes, spatial_names
 from .parameters import Numbers, as_number, as_rows, to_device
 from .windows import read_windows
 
-# For 0 to 3 turns: whether to reverse H, to reverse W, and to exchange the two first.
-_TURNS = np.array([[0, 0, 0], [1, 0, 1], [1, 1, 0], [0, 1, 1]], bool)
+# For 0 to 3 turns, then for the same mirrored: reverse H, reverse W, and exchange them first.
+_SYMMETRIES = np.array([[k in (1, 2), (k > 1) != m, k % 2] for m in (0, 1) for k in range(4)], bool)
 
 
 def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str | None = None) -> B:
@@ -41,7 +42,7 @@ def flip(batch: B, flipped: Any, *, axis_names: str | None = None, layout: str |
     return each(batch, dense, as_rows("flipped", flipped, batch, torch.bool, len(axes)))
 
 
-def rot90(batch: B, turns: Any, *, layout: str | None = None) -> B:
+def rot90(batch: B, turns: Any, *, mirror: Any = None, layout: str | None = None) -> B:
     """Turn each sample by quarters from H towards W, as ``torch.rot90`` does.
 
     The dtype is kept, and an odd turn makes ``(N, ..., H, W)`` into ``(N, ..., W, H)``.
@@ -50,6 +51,7 @@ def rot90(batch: B, turns: Any, *, layout: str | None = None) -> B:
         batch: ``(N, ...)`` or a RaggedBatch. A dense batch of samples that are not square takes
             one number of turns for all.
         turns: An integer, or ``(N,)`` of them.
+        mirror: A bool or ``(N,)`` of them: whether to reverse W afterwards.
         layout: A letter for each axis of one sample: HW or CHW by default.
 
     Example:
@@ -59,7 +61,12 @@ def rot90(batch: B, turns: Any, *, layout: str | None = None) -> B:
     """
     axes = find_axes("HW", layout, sample_ndim(batch))
     cases: Any = as_rows("turns", turns, batch, torch.int64) % 4
-    table: Any = to_device(_TURNS, cases.device) if isinstance(cases, Tensor) else _TURNS
+    if mirror is not None:
+        mirrored: Any = as_rows("mirror", mirror, batch, torch.bool)
+        if not on_host(cases, mirrored):
+            cases, mirrored = to_device(cases, batch.device), to_device(mirrored, batch.device)
+        cases = cases + 4 * mirrored
+    table: Any = to_device(_SYMMETRIES, cases.device) if isinstance(cases, Tensor) else _SYMMETRIES
 
     def dense(data: Tensor, flips: Numbers) -> Tensor:
         ((h, w),) = sizes(data, axes)
@@ -114,18 +121,26 @@ class RandomRot90(RandomTransform):
     """Turn each sample by 0 to 3 quarters. A dense batch must be square. See `rot90`.
 
     ``(N, ..., H, W)`` keeps its shape and dtype; an odd turn exchanges a ragged sample's H and W.
-    Follow it with ``RandomFlip(axis_names="W")`` for all eight symmetries of a square.
+
+    Args:
+        mirror: Also mirror half of the samples, for all eight symmetries of a square in one pass.
     """
 
     moves_pixels = True
 
     def __init__(
-        self, keys: Keys = None, *, layout: str | None = None, seed: int | None = None
+        self,
+        keys: Keys = None,
+        *,
+        mirror: bool = False,
+        layout: str | None = None,
+        seed: int | None = None,
     ) -> None:
         super().__init__(keys, layout, seed)
+        self.mirror = mirror
 
-    def draw(self, parts: list[Part]) -> Numbers:
-        """``(N,)`` turns."""
+    def draw(self, parts: list[Part]) -> tuple[Numbers, Numbers | None]:
+        """``(N,)`` turns, and whether to mirror."""
         for part in parts:  # even a batch of one, lest the error depend on the batch's size
             if isinstance(part.data, Tensor):
                 ((height, width),) = sizes(
@@ -133,7 +148,8 @@ class RandomRot90(RandomTransform):
                 )
                 if height != width:
                     raise _not_square(height, width)
-        return (4 * self.uniform(parts)).astype(np.int64)
+        u = self.uniform(parts, 2)
+        return (4 * u[:, 0]).astype(np.int64), u[:, 1] < 0.5 if self.mirror else None
 
-    def apply_draw(self, part: Part, drawn: Numbers) -> Batch:
-        return rot90(part.data, drawn, layout=part.layout)
+    def apply_draw(self, part: Part, drawn: Any) -> Batch:
+        return rot90(part.data, drawn[0], mirror=drawn[1], layout=part.layout)
