@@ -1,6 +1,7 @@
 """Reading a batch in which each sample is one file's images and keywords."""
 
 import math
+import os
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class FileReader:
 
     def read(self, indices: Ints, batch: Batch) -> None:
         """Put the outputs of file ``indices[k]`` at position ``k``."""
-        if self._files.remote or _worth_dividing(self._nbytes, batch):
+        if self._files.remote or (batch.size < batch.threads and self._large(indices[0])):
             batch.each(lambda k: self._read_one(int(indices[k]), k, batch))
         elif self._read_in_bulk(indices, batch):
             return
@@ -82,6 +83,13 @@ class FileReader:
             self._next_bet(batch.column(name), bet) for name, bet in zip(self._images, self._bets)
         ]
         self._nbytes, self._last_size = sum(bet.nbytes for bet in bets), batch.size
+
+    def _large(self, index: int) -> bool:
+        """Whether threads should share each image, as only `Image.read` lets them."""
+        try:
+            return (self._nbytes or os.path.getsize(self._files.location(index))) >= _SHARED_BYTES
+        except OSError:
+            return False
 
     def _next_bet(self, column: Any, last: _Bet) -> _Bet:
         arrays = [column[0]] if isinstance(column, np.ndarray) else column
@@ -103,8 +111,6 @@ class FileReader:
         columns, rooms = self._set_aside(bets, batch.size)
         slots = np.empty((batch.size, len(rooms)), bulk.SLOT)
         worst = self._serve(indices, rooms, slots, self._nbytes, batch)
-        if worst == bulk.UNREAD and prepare_wanted():
-            return self._read_in_bulk(indices, batch)
         if worst > bulk.CARD or (worst == bulk.CARD and self._put_keywords(slots, columns, batch)):
             self._finish(indices, slots, bets, columns, batch)
             return False
@@ -135,18 +141,23 @@ class FileReader:
     def _serve(
         self, indices: Ints, rooms: Ints, slots: bulk.Records, nbytes: int, batch: Batch
     ) -> int:
+        """Run `bulk.read_files`, and again if it lacked a decoder. Returns as that does."""
         settled = time.time_ns() - _CLOCK_TICK_NS
         given = self._files.names, self._files.starts, self._notes, settled, self._requests
-        if batch.threads == 1 or len(indices) == 1:
-            return bulk.read_files(*given, indices, rooms, slots, 0)
         states = []
 
         def read(part: slice) -> None:
             states.append(bulk.read_files(*given, indices[part], rooms, slots[part], part.start))
 
-        cost = len(indices) * (nbytes + _OPEN_COST)
-        threads.run(read, threads.split(len(indices), cost, batch.threads), batch.threads)
-        return max(states)
+        if batch.threads == 1 or len(indices) == 1:
+            worst = bulk.read_files(*given, indices, rooms, slots, 0)
+        else:
+            cost = len(indices) * (nbytes + _OPEN_COST)
+            threads.run(read, threads.split(len(indices), cost, batch.threads), batch.threads)
+            worst = max(states)
+        if worst == bulk.UNREAD and prepare_wanted():
+            return self._serve(indices, rooms, slots, nbytes, batch)
+        return worst
 
     def _put_keywords(self, slots: bulk.Records, columns: list[Any], batch: Batch) -> list[int]:
         """Returns the positions that have a bad card."""
@@ -198,8 +209,7 @@ class FileReader:
             rooms = [batch.slot(name, position, *form) for position, form in forms]
             column["address"] = list(map(address, rooms))
             nbytes += sum(room.nbytes for room in rooms) // len(rooms)
-        if not _worth_dividing(nbytes, batch):
-            self._serve(indices, _NO_ROOMS, slots, nbytes, batch)
+        self._serve(indices, _NO_ROOMS, slots, nbytes, batch)
         return slots
 
     def _read_one(self, index: int, position: int, batch: Batch) -> None:
@@ -237,8 +247,3 @@ def _forms(slots: bulk.Records) -> list[Form]:
 def _views(room: NDArray[np.uint8], slots: bulk.Records) -> list[Any]:
     start, places = address(room), zip(_forms(slots), slots["address"].tolist())
     return [np.ndarray(shape, dtype, room, at - start) for (shape, dtype), at in places]
-
-
-def _worth_dividing(nbytes: int, batch: Batch) -> bool:
-    """Whether threads should share each image, as only `Image.read` lets them."""
-    return batch.size < batch.threads and nbytes >= _SHARED_BYTES
