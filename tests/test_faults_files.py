@@ -1,17 +1,21 @@
 """Files that change or break under a running job give new values or an error, never a mix."""
 
 import contextlib
+import io
 import logging
 import os
 import threading
 import time
 
+import h5py
 import numpy as np
 import pytest
+from astropy.io import fits
 from fault_formats import FORMATS, MAIN, Archive, epoch, image
 from torch.utils.data import DataLoader, Subset
 
 import torch_sciload as sl
+from torch_sciload.core.batch import Batch
 
 VICTIM = 2
 
@@ -100,6 +104,35 @@ def test_persistent_workers_see_changes(tmp_path, kind):
     for change in replace, move_pixels, truncate, delete:
         change(archive, archive.paths[VICTIM])
         assert_new_or_refused(archive, lambda: epoch(loader), change)
+
+
+@pytest.mark.parametrize("suffix", ["fits", "h5"])
+def test_a_second_attempt_leaves_nothing_of_the_first(tmp_path, monkeypatch, suffix):
+    def write(path, value):
+        content = io.BytesIO()
+        if suffix == "fits":
+            fits.writeto(content, np.full((30, 30), value))
+        else:
+            with h5py.File(content, "w") as file:
+                file["image"] = np.full((30, 30), value)
+        path.write_bytes(content.getvalue())
+
+    def rewriting(batch, name, positions, shape, dtype):
+        if name not in batch._blocks:
+            batch.block(name, shape, "f4")  # as another file would
+        if dtype == "i2":
+            write(path, np.float32(7))
+        return addresses(batch, name, positions, shape, dtype)
+
+    write(path := tmp_path / f"a.{suffix}", np.int16(1))
+    if suffix == "fits":
+        dataset = sl.FitsCutoutDataset(path, (31, 4), stride=4, on_error="skip")
+    else:
+        dataset = sl.Hdf5Dataset(path, "image", on_error="skip")
+    addresses = Batch.addresses
+    monkeypatch.setattr(Batch, "addresses", rewriting)
+    images = next(iter(DataLoader(dataset, 2)))["image"]
+    assert images.is_floating_point() and images.flatten(1)[:, 0].tolist() == [7, 7]
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -1,5 +1,6 @@
 """The shortcut for boxes of plain arrays, beside NumPy's slices."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -94,3 +95,15 @@ def test_the_pages_of_a_large_file_do_not_stay_resident(tmp_path, monkeypatch):
         sizes.append(resident())
     assert files.maps.passing == {0}
     assert sizes[-1] - sizes[0] < 16 << 20
+
+
+def test_all_the_lists_of_a_process_share_one_limit_on_mappings(tmp_path, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(mapped, "_MOST_FILES", len(mapped._mappings) + 3)
+    array = np.arange(1600, dtype="u4").reshape(40, 40)
+    paths = [write(tmp_path / name, array) for name in "ab"]
+    lists = [learnt(paths, [array] * 2, (16, 16), 0, 2) for _ in range(3)]
+    assert [len(files.maps.mappings) for _, files in lists] == [2, 1, 0]
+    for gather, _ in lists:
+        gather.read(batch := Batch(2, 1), np.arange(2), np.full((2, 2), 5))
+        np.testing.assert_array_equal(batch.column("x")[:, 0], [array[5:21, 5:21]] * 2)

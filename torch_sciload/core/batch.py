@@ -16,6 +16,7 @@ from .threads import WAITING_THREADS, run
 
 # One output of a batch: an (N, ...) array, or a list of text or of arrays that cannot be stacked.
 Column = NDArray[Any] | list[Any]
+Shape = tuple[int, ...]
 
 _MOST_BLOCK_VALUES = 1 << 31
 
@@ -44,7 +45,7 @@ class Batch:
         """The positions of the samples that have not failed."""
         return np.delete(np.arange(self.size), list(self.errors))
 
-    def block(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
+    def block(self, name: str, shape: Shape, dtype: DTypeLike) -> NDArray[Any] | None:
         """The whole ``(size, *shape)`` output, or None if it has another shape or dtype."""
         if (block := self._blocks.get(name)) is None:
             if self.size * math.prod(shape) > _MOST_BLOCK_VALUES:
@@ -54,20 +55,23 @@ class Batch:
                 return fresh
         return block if block.shape[1:] == shape and block.dtype == dtype else None
 
-    def slot(self, name: str, position: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-        """A C-contiguous array to read one sample's output into."""
+    def _claim(self, name: str, positions: Iterable[int], shape: Shape, dtype: DTypeLike) -> Any:
+        """The `block`, for positions at which an earlier attempt may have found another shape."""
         if (block := self.block(name, shape, dtype)) is not None:
-            if name in self._loose:  # an earlier attempt may have found another shape
-                self._loose[name].pop(position, None)
+            for position in positions if (loose := self._loose.get(name, {})) else ():
+                loose.pop(position, None)
+        return block
+
+    def slot(self, name: str, position: int, shape: Shape, dtype: DTypeLike) -> Any:
+        """A C-contiguous array to read one sample's output into."""
+        if (block := self._claim(name, [position], shape, dtype)) is not None:
             return block[position, ...]
         array = self._loose.setdefault(name, {})[position] = buffers.empty(shape, dtype)
         return array
 
-    def addresses(
-        self, name: str, positions: Ints, shape: tuple[int, ...], dtype: DTypeLike
-    ) -> Ints:
+    def addresses(self, name: str, positions: Ints, shape: Shape, dtype: DTypeLike) -> Ints:
         """The address of the `slot` at each position, for kernels."""
-        if (block := self.block(name, shape, dtype)) is not None:
+        if (block := self._claim(name, positions, shape, dtype)) is not None:
             return positions * block.strides[0] + address(block)
         slots = (self.slot(name, position, shape, dtype) for position in positions.tolist())
         return np.fromiter(map(address, slots), np.int64)
@@ -81,12 +85,13 @@ class Batch:
 
     def assign(self, name: str, positions: Ints | None, values: Column) -> None:
         """`put` a value at each position; None means all of them."""
+        every = range(self.size) if positions is None else positions
         if isinstance(values, np.ndarray):
-            block = self.block(name, values.shape[1:], values.dtype.newbyteorder("="))
+            block = self._claim(name, every, values.shape[1:], values.dtype.newbyteorder("="))
             if block is not None:
                 block[slice(None) if positions is None else positions] = values
                 return
-        for position, value in zip(range(self.size) if positions is None else positions, values):
+        for position, value in zip(every, values):
             self.put(name, int(position), value)
 
     def adopt(self, name: str, values: Column) -> None:

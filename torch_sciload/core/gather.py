@@ -4,6 +4,7 @@ Once a format has read from a *unit* (a file of rows, or the bands of a mosaic) 
 it tells `Gather` where the arrays are. Later batches are read with no Python for each file.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,14 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import threads
-from .batch import Batch
+from .batch import Batch, Shape
 from .files import FileList
 from .jit import array_at, kernel
 from .source import Source, address
 from .spans import FIRST, SPAN_WORDS, START, map_files, owner_of, read_spans
 from .syscalls import Ints
-
-Shape = tuple[int, ...]
 
 # What is known of a part is its first span; how many rows of its target a sample fills; and for
 # each coordinate of a sample, the bytes that a step moves and the most steps that stay inside.
@@ -164,12 +163,8 @@ def _note(part: Part, axes: int, column: int, filled: int) -> tuple[list[int], i
         return None
     start = part.offset + sum(at * stride for at, stride in zip(corner, strides))
     span = [source.listed[1], *source.stamp, start, *planes, *rows, length, column]
-    moves = [0, 1 << 62] * axes
-    if part.axis is not None:
-        moves = [
-            word for k in range(axes) for word in (strides[part.axis + k], spare[part.axis + k])
-        ]
-    return [*span, filled // length, each, *moves], length
+    moves = [(0, 1 << 62)] * axes if part.axis is None else list(zip(strides, spare))[part.axis :]
+    return [*span, filled // length, each, *itertools.chain(*moves[:axes])], length
 
 
 @kernel

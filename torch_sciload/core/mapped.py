@@ -1,8 +1,8 @@
 """Mapping local files, where a system call for each read would be most of its cost.
 
 Pages that we touch count as our memory, though they are the system's file cache. So a file stays
-mapped in only if it is small and read in short runs, or once its own size has been read from it, by
-when it is in that cache in any case; and then only within a budget.
+mapped in only if it is small and read in short runs; or, within a budget, once its own size has
+been read from it, by when it is in that cache in any case.
 
 Touching a page that a file has since lost raises SIGBUS, which would kill the process. So while we
 copy, and only then, a handler stands by to put zeros in the mapping's place.
@@ -13,6 +13,7 @@ import mmap
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -31,7 +32,7 @@ ADDRESS, SIZE, MTIME, INODE, READ, KEPT = range(6)
 LONGEST_RUN = 4096  # for longer ones, a system call is a small part of the cost
 FEWEST_RUNS = 8
 AHEAD = 4096  # bytes to prefetch
-_MOST_FILES = 4096
+_MOST_FILES = 8192  # in a process, whose allocations all fail once it has about 65,000 mappings
 _SMALL_FILE = 1 << 28
 _MOST_KEPT_BYTES = 2 << 30
 _SIGBUS, _ZEROS = int(signal.SIGBUS), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED
@@ -63,12 +64,13 @@ class Maps:
                 entry[READ], self._kept_bytes = 0, self._kept_bytes + size * keep
             if (keep or short_runs) and not entry[ADDRESS] and entry[READ] >= 0:
                 try:
-                    if len(self.mappings) >= _MOST_FILES:
+                    if len(_mappings) >= _MOST_FILES:
                         raise OSError
                     mapping = Mapping(source.handle, size, writable=False, read_ahead=keep)
                 except OSError:  # not every file system can
                     entry[READ] = -(1 << 62)
                     return
+                _mappings.add(mapping)
                 self.mappings[file] = mapping, size
                 entry[SIZE:READ] = source.stamp
                 entry[ADDRESS] = mapping.address  # last, as kernels may be looking
@@ -97,7 +99,7 @@ class Maps:
 
 
 _copying: dict[int, Maps | None] = {}  # by thread; None once faulted
-_lock = threading.Lock()
+_lock, _mappings = threading.Lock(), weakref.WeakSet[Mapping]()
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)

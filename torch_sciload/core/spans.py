@@ -83,7 +83,7 @@ def read_spans(
         source.prefetch(spans[:, START] + low, (spans[:, ROWS] - 1) * spans[:, STRIDE] + high - low)
     # A guard costs more than it saves on a few rows.
     many = len(spans) >= mapped.FEWEST_RUNS
-    guarded = bool(maps.mappings) and (many or _many_rows(spans))
+    guarded = source is None and bool(maps.mappings) and (many or _many_rows(spans))
     least_kept = 2 if not guarded else 1 if maps.resting else 0
     outcomes = []
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from ..core import buffers, threads
-from ..core.batch import Batch
+from ..core.batch import Batch, Shape
 from ..core.boxes import Boxes
 from ..core.dataset import logger
 from ..core.errors import DataError, UsageError
@@ -22,7 +22,6 @@ from .pixels import Image
 
 T = TypeVar("T")
 Fill = float | Mapping[str, float]
-Shape = tuple[int, ...]
 
 _MOST_LAYOUTS = 2048
 _PROBED = 16
