@@ -23,7 +23,7 @@ def pad(tensors: Sequence[Tensor], fill: complex) -> Tensor:
         return out
     memory.signed(out).copy_(blank)
     for i, tensor in enumerate(tensors):
-        out[i, *map(slice, tensor.shape)] = tensor
+        out[i][tuple(map(slice, tensor.shape))] = tensor
     return out
 
 

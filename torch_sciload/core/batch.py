@@ -98,10 +98,6 @@ class Batch:
         """Take as a whole output text, or native C-contiguous arrays that nothing else holds."""
         self._blocks[name] = values
 
-    def hold(self, name: str, positions: Iterable[int], arrays: Iterable[NDArray[Any]]) -> None:
-        """Take arrays that the caller made, and will fill, as the output of some samples."""
-        self._loose.setdefault(name, {}).update(zip(positions, arrays))
-
     def discard(self, name: str) -> None:
         """Forget all that an output holds, and its shape."""
         self._blocks.pop(name, None)

@@ -119,7 +119,7 @@ class SampleDataset(BatchedDataset):
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        if type(index) is slice:
+        if isinstance(index, slice):
             raise TypeError(f"A dataset takes one index, not {index}. Use torch's Subset.")
         index = operator.index(index)
         known = 0 <= index < self._length
