@@ -20,7 +20,7 @@ SUFFIXES = {
     "fits": ".fits",
     "rice": ".fits.fz",
     "gzip tiles": ".fits.fz",
-    "hcompress": ".fits.fz",  # decoded by astropy
+    "hcompress": ".fits.fz",
     "gzip file": ".fits.gz",
     "cutouts": ".fits",
     "rice cutouts": ".fits.fz",

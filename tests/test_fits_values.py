@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import pickle
 import time
 import warnings
 import zipfile
@@ -292,6 +293,16 @@ def test_a_fresh_file_that_changes_and_keeps_its_date_is_read_anew(tmp_path):
         set_card(path, "KEY", value)
         os.utime(path, ns=(date, date))
         assert dataset[0]["KEY"] == value
+
+
+def test_a_dataset_whose_arrays_arrive_read_only_still_reads(tmp_path):
+    fits.writeto(path := tmp_path / "a.fits", PIXELS)
+    os.utime(path, (10**9, 10**9))
+    arrays = []
+    pickled = pickle.dumps(sl.FitsDataset(path), 5, buffer_callback=arrays.append)
+    dataset = pickle.loads(pickled, buffers=map(bytes, arrays))  # as Ray hands it to a task
+    for _ in range(2):
+        assert_same_bits(dataset[0]["image"], PIXELS)
 
 
 def test_remote_headers_are_walked_once_for_each_version(tmp_path):

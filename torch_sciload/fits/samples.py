@@ -73,6 +73,9 @@ class FileReader:
         self._bets, self._nbytes, self._last_size = [_Bet()] * len(images), 0, 0
         self._kept: dict[int, tuple[Stamp, list[Image], list[Any]]] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _notes=state["_notes"].copy())  # Ray's arrays arrive read-only
+
     def read(self, indices: Ints, batch: Batch) -> None:
         """Put the outputs of file ``indices[k]`` at position ``k``."""
         if self._files.remote or (batch.size < batch.threads and self._large(indices[0])):
@@ -142,9 +145,8 @@ class FileReader:
         self, indices: Ints, rooms: Ints, slots: bulk.Records, nbytes: int, batch: Batch
     ) -> int:
         """Run `bulk.read_files`, and again if it lacked a decoder. Returns as that does."""
-        settled = time.time_ns() - _CLOCK_TICK_NS
+        settled, states = time.time_ns() - _CLOCK_TICK_NS, []
         given = self._files.names, self._files.starts, self._notes, settled, self._requests
-        states = []
 
         def read(part: slice) -> None:
             states.append(bulk.read_files(*given, indices[part], rooms, slots[part], part.start))
@@ -155,7 +157,7 @@ class FileReader:
             cost = len(indices) * (nbytes + _OPEN_COST)
             threads.run(read, threads.split(len(indices), cost, batch.threads), batch.threads)
             worst = max(states)
-        if worst == bulk.UNREAD and prepare_wanted():
+        if worst == bulk.UNREAD and len(rooms) and prepare_wanted():  # a slot may have a new form
             return self._serve(indices, rooms, slots, nbytes, batch)
         return worst
 
