@@ -263,6 +263,22 @@ def test_each_image_is_paired_with_its_own_mask(tmp_path, workers):
             sl.ImageDataset(tmp_path, masks=masks)
 
 
+def test_a_mask_takes_any_dtype_that_holds_it(tmp_path):
+    inside = noise((19, 21)) > 99
+    files = {
+        "a.png": pillow(RGB, "PNG"),
+        "bits.png": pillow(inside, "PNG"),
+        "ids.png": pillow(RGB[..., 0], "PNG"),
+    }
+    image, bits, ids = save(tmp_path, files)
+    same(
+        sl.ImageDataset(image, masks=lambda _: bits, dtype={"mask": torch.bool})[0]["mask"],
+        inside[None],
+    )
+    with pytest.raises(sl.DataError, match=r"'mask' to torch.bool.*not within 0 to 1"):
+        sl.ImageDataset(image, masks=lambda _: ids, dtype={"mask": torch.bool})[0]
+
+
 def test_a_bad_file_among_ragged_ones_leaves_the_others_whole(tmp_path):
     pictures = [noise((9 + k % 3, 20, 3), seed=k) for k in range(9)]
     files = {f"{k}.bmp": pillow(pixels, "BMP") for k, pixels in enumerate(pictures)}

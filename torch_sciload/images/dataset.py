@@ -59,8 +59,7 @@ class ImageDataset(SampleDataset):
         **options: Unpack[Options],
     ) -> None:
         outputs = ["image", *["mask"] * (masks is not None), *["label"] * (labels is not None)]
-        dtypes = output_dtypes(options.get("dtype"), outputs)
-        dtype = dtypes.get("image")
+        dtype = output_dtypes(options.get("dtype"), outputs).get("image")
         decoder = Decoder(color, dtype, orient, pages, channels, rescale, max_pixels)
         if not decode and (color != "rgb" or any(x is not None for x in (dtype, pages, channels))):
             raise UsageError(
@@ -70,7 +69,7 @@ class ImageDataset(SampleDataset):
         found = find_files(files, IMAGES, storage_options)
         self.masks = None if masks is None else _mask_files(found, masks)
         self._mask_decoder = Decoder(
-            "index", dtypes.get("mask"), orient, pages, None, False, max_pixels, output="mask"
+            "index", None, orient, pages, None, False, max_pixels, output="mask"
         )
         if isinstance(labels, str):
             check_choice("labels", labels, ["folders"])

@@ -26,11 +26,7 @@ def scan(rows: Ints) -> None:
         right, bottom, left, top, channels, depth = struct.unpack_from(">4I16xHB", stream, 8)
         if palette := header.get(b"pclr"):
             channels, depth = palette[2], palette[3]
-        row[HEIGHT], row[WIDTH], row[CHANNELS] = (
-            max(0, bottom - top),
-            max(0, right - left),
-            channels,
-        )
+        row[HEIGHT], row[WIDTH], row[CHANNELS] = bottom - top, right - left, channels
         row[BITS], row[_SIGNED] = (depth & 0x7F) + 1, depth >> 7
         row[_INKS] = bytes(header.get(b"colr", b"")) == _CMYK
 
