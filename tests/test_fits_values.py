@@ -9,6 +9,7 @@ import pickle
 import time
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -293,6 +294,26 @@ def test_a_fresh_file_that_changes_and_keeps_its_date_is_read_anew(tmp_path):
         set_card(path, "KEY", value)
         os.utime(path, ns=(date, date))
         assert dataset[0]["KEY"] == value
+
+
+def test_threads_that_see_two_versions_of_a_file_keep_them_apart(tmp_path):
+    versions = [np.full((512, 512), k, "f4") for k in range(2)]
+    for k, pixels in enumerate(versions):
+        cards = fits.Header({"KEY": k})
+        fits.writeto(tmp_path / str(k), pixels, cards)
+        os.utime(tmp_path / str(k), (10**9, 10**9 + k))
+    (path := tmp_path / "a.fits").symlink_to("0")
+    dataset = sl.FitsDataset(path, header=["KEY"], threads=1)
+
+    def read(k):
+        for _ in range(500):
+            (link := tmp_path / f"link{k}").symlink_to(str(k % 2))
+            link.replace(path)
+            for sample in dataset.__getitems__([0, 0]):
+                assert sample["KEY"].item() == sample["image"][0, 0].item()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(read, range(4)))
 
 
 def test_a_dataset_whose_arrays_arrive_read_only_still_reads(tmp_path):

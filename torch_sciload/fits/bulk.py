@@ -83,23 +83,23 @@ def read_files(
             copy_bytes(address_of(slot.form), address_of(rooms[r]) + 16, 8 * len(slot.form))
         for r in range(len(requests)):
             slot = slots[n, r]
-            slot.state, slot.hits, slot.note.dtype = UNREAD, 0, 0
-            slot.channel_axis = requests[r].channel_axis
+            slot.state, slot.hits, slot.channel_axis = UNREAD, 0, requests[r].channel_axis
         good, index = False, indices[n]
         fd = syscalls.open_path(address_of(names) + starts[index]) if work else -1
         if fd >= 0:
             stamp = size, mtime, inode = syscalls.stamp_of(fd)
             version = (size * _MIX + mtime) * _MIX + inode
-            if index < len(notes) and _all_hold(notes[index], version):
-                good = _read_noted(fd, requests, notes[index], slots[n], work)
+            if index < len(notes) and _recall(notes[index], version, slots[n]):
+                good = _read_noted(fd, requests, slots[n], work)
             else:
                 good = _read_file(fd, size, requests, slots[n], work)
             good &= stamp == syscalls.stamp_of(fd)
             syscalls.close(fd)
             for r in range(len(requests) if good and index < len(notes) and mtime < settled else 0):
-                if slots[n, r].note.dtype:
-                    notes[index, r] = slots[n, r].note
-                    notes[index, r].seal = _seal(slots[n, r].note, version)
+                note = slots[n, r].note
+                note.seal = _seal(note, version)
+                if note.dtype and note.seal != notes[index, r].seal:
+                    notes[index, r] = note
         for r in range(len(requests)):
             slots[n, r].state = slots[n, r].state if good else UNREAD
             worst = max(worst, slots[n, r].state)
@@ -125,18 +125,20 @@ def _seal(note: Record, version: int) -> int:
 
 
 @kernel
-def _all_hold(notes: Records, version: int) -> bool:
+def _recall(notes: Records, version: int, slots: Records) -> bool:
+    """Copy notes to slots, where no other thread can change them. Returns whether all hold."""
     hold = True
     for r in range(len(notes)):
-        hold &= notes[r].seal == _seal(notes[r], version)
+        slots[r].note = notes[r]
+        hold &= slots[r].note.seal == _seal(slots[r].note, version)
     return hold
 
 
 @kernel
-def _read_noted(fd: int, requests: Records, notes: Records, slots: Records, work: int) -> bool:
+def _read_noted(fd: int, requests: Records, slots: Records, work: int) -> bool:
     image, good = array_at(work + _LAYOUT_AT, 1, LAYOUT)[0], True
     for r in range(len(requests)):
-        note, slot = notes[r], slots[r]
+        note, slot = slots[r].note, slots[r]
         if requests[r].what != IMAGE:
             array_at(slot.address, 1, np.int64)[0], slot.state = note.start, DONE
             continue
@@ -161,6 +163,8 @@ def _read_file(handle: int, size: int, requests: Records, slots: Records, work: 
         handle, array_at(small, 1, np.int64)[0] = IN_MEMORY - small, size
     index = offset = inflated = buffer[0] = 0
     good = waiting = True
+    for r in range(len(slots)):
+        slots[r].note.dtype = 0
     while good and waiting:
         length = scan.read_header(handle, size, offset, buffer)
         if length < 0 and not (index or inflated) and buffer[0] == 0x1F and buffer[1] == 0x8B:
