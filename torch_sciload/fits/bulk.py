@@ -45,7 +45,6 @@ SLOT = np.dtype(
 Records = NDArray[np.void]
 
 _MIX = 0x2545F4914F6CDD1D
-_SLOT_BYTES = SLOT.itemsize
 _HEADER_BYTES = 288 * scan.BLOCK
 _SMALL_BYTES = 1 << 16  # a file this small is read whole: system calls are its main cost
 # Where things lie in a call's working memory, after an `HDU`.
@@ -201,8 +200,7 @@ def _read_file(handle: int, size: int, requests: Records, slots: Records, work: 
                     if not inflated:
                         _take_note(image, slot.note)
                 else:
-                    at = address_of(slots) + r * _SLOT_BYTES
-                    good = _read_tiled((handle, work, length, at)) != 0
+                    good = _read_tiled((handle, work, length, address_of(slots[r:]))) != 0
         offset, index = scan.next_offset(hdu), index + 1
     free(inflated)
     return good
