@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -44,6 +45,17 @@ def test_many_files_need_few_handles(tmp_path, few_handles, kind):
     for workers in (0, 2) if kind in MAIN else (0,):
         images = epoch(DataLoader(dataset, 512, num_workers=workers))
         assert (images.reshape(count // 2, *expected.shape) == expected).all()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_dataset_works_when_unpickled_from_read_only_memory(tmp_path, kind):
+    """As Ray hands one to a task."""
+    archive, buffers = Archive(kind, tmp_path, 4, side=32), []
+    data = pickle.dumps(archive.open(), 5, buffer_callback=buffers.append)
+    dataset = pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
+    archive.paths[0].write_bytes(archive.encode(0))  # so that it must be learnt again
+    for _ in range(3):
+        archive.verify(epoch(DataLoader(dataset, 8)))
 
 
 def test_a_user_may_keep_more_batches_than_there_are_handles(tmp_path, few_handles):

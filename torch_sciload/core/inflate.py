@@ -1,22 +1,19 @@
 """Deflate streams, undone from inside kernels by the libdeflate that imagecodecs ships."""
 
-import ctypes
-
 from imagecodecs import _deflate
 from numba import types
 
 from .jit import address_of, kernel
-from .syscalls import Ints, external
+from .syscalls import Ints, bundled
 
 DAMAGED, NO_ROOM = -1, -3  # libdeflate's results, negated
 
-_library = ctypes.CDLL(_deflate.__file__)
 _long = types.int64
 _decompress = types.int32(*[_long] * 7)
-_new = external("new_inflater", _library.libdeflate_alloc_decompressor, _long())
-_free = external("free_inflater", _library.libdeflate_free_decompressor, types.void(_long))
-_gzip = external("gunzip", _library.libdeflate_gzip_decompress_ex, _decompress)
-_zlib = external("unzlib", _library.libdeflate_zlib_decompress_ex, _decompress)
+_new = bundled(_deflate, "libdeflate_alloc_decompressor", _long())
+_free = bundled(_deflate, "libdeflate_free_decompressor", types.void(_long))
+_gzip = bundled(_deflate, "libdeflate_gzip_decompress_ex", _decompress)
+_zlib = bundled(_deflate, "libdeflate_zlib_decompress_ex", _decompress)
 
 
 @kernel

@@ -24,6 +24,15 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
+class Writable:
+    """A base for objects that write to their arrays. Ray unpickles those into read-only memory."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            frozen = isinstance(value, np.ndarray) and not value.flags.writeable
+            vars(self)[name] = value.copy() if frozen else value
+
+
 class Mapping:
     """A file mapped into memory for as long as this object, or an array made of it, lives.
 

@@ -41,6 +41,11 @@ def external(name: str, function: Any, signature: Any) -> Any:
     return types.ExternalFunction(f"sciload_{name}", signature)
 
 
+def bundled(module: Any, name: str, signature: Any) -> Any:
+    """`external`, for a function of the C library that an extension module is linked with."""
+    return external(name, getattr(ctypes.CDLL(module.__file__), name), signature)
+
+
 libc = ctypes.CDLL(None)
 _int, _long = types.int32, types.int64
 _open = external("open", libc.open, _int(_long, _int))

@@ -15,6 +15,7 @@ from ..core.boxes import Boxes
 from ..core.errors import DataError
 from ..core.files import FileList
 from ..core.jit import prepare_wanted
+from ..core.shared import Writable
 from ..core.source import Stamp, VirtualSource, address
 from ..core.syscalls import Ints
 from . import bulk
@@ -47,7 +48,7 @@ _ANY_FORM = (0,) * (2 + bulk.MOST_AXES)
 _NO_ROOMS = np.empty((0, 2 + len(_ANY_FORM)), np.int64)
 
 
-class FileReader:
+class FileReader(Writable):
     """Reads whole images: by `bulk` into room set aside on a bet, and what that leaves singly."""
 
     def __init__(
@@ -72,9 +73,6 @@ class FileReader:
         self._notes = np.zeros((noted, len(requests)), bulk.NOTE)
         self._bets, self._nbytes, self._last_size = [_Bet()] * len(images), 0, 0
         self._kept: dict[int, tuple[Stamp, list[Image], list[Any]]] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _notes=state["_notes"].copy())  # Ray's arrays arrive read-only
 
     def read(self, indices: Ints, batch: Batch) -> None:
         """Put the outputs of file ``indices[k]`` at position ``k``."""

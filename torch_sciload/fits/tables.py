@@ -14,6 +14,7 @@ from ..core.files import Files, find_files
 from ..core.held import HeldFiles
 from ..core.jit import address_of, copy_bytes, kernel
 from ..core.labels import Labels, LabelsLike
+from ..core.shared import Writable
 from ..core.source import Source
 from ..core.spans import FILE, FIRST, ROWS, START, STRIDE, owner_of
 from ..core.syscalls import Bytes, Ints
@@ -37,7 +38,7 @@ _STEMS = tuple(
 )
 
 
-class FitsTableDataset(SampleDataset):
+class FitsTableDataset(SampleDataset, Writable):
     """One sample for each row of the files' tables, or for each table: a dict of its columns.
 
     A cell has the shape that TFORM and TDIM give it, and a whole column one more axis, in front.

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..core.errors import DataError
 from ..core.jit import array_at, kernel
+from ..core.shared import Writable
 from ..core.source import Source, address
 from ..core.syscalls import Ints
 from .fields import Kind
@@ -64,7 +65,7 @@ class Memory:
         )
 
 
-class Index:
+class Index(Writable):
     """The records that ``prober`` makes of ``units``.
 
     Attributes:

@@ -1,28 +1,21 @@
 """The common plugin filters, undone from inside kernels by the libraries that imagecodecs ships."""
 
-import ctypes
-from typing import Any
-
 import numpy as np
 from imagecodecs import _blosc, _blosc2, _lz4, _zstd
 from numba import types
 
 from ..core.jit import array_at, byteswap, copy_bytes, kernel, stack_space
-from ..core.syscalls import external, free, malloc
+from ..core.syscalls import bundled, free, malloc
 
 BLOSC, LZ4, BITSHUFFLE, ZSTANDARD = 32001, 32004, 32008, 32015
 _int, _long = types.int32, types.int64
 
 
-def _function(module: Any, name: str, signature: Any) -> Any:
-    return external(name, getattr(ctypes.CDLL(module.__file__), name), signature)
-
-
-_unzstd = _function(_zstd, "ZSTD_decompress", _long(_long, _long, _long, _long))
-_unlz4 = _function(_lz4, "LZ4_decompress_safe", _int(_long, _long, _int, _int))
-_check_blosc = _function(_blosc, "blosc_cbuffer_validate", _int(_long, _long, _long))
-_unblosc = _function(_blosc, "blosc_decompress_ctx", _int(_long, _long, _long, _int))
-_unshuffle_bits = _function(_blosc2, "blosc2_bitunshuffle", _int(_int, _int, _long, _long))
+_unzstd = bundled(_zstd, "ZSTD_decompress", _long(_long, _long, _long, _long))
+_unlz4 = bundled(_lz4, "LZ4_decompress_safe", _int(_long, _long, _int, _int))
+_check_blosc = bundled(_blosc, "blosc_cbuffer_validate", _int(_long, _long, _long))
+_unblosc = bundled(_blosc, "blosc_decompress_ctx", _int(_long, _long, _long, _int))
+_unshuffle_bits = bundled(_blosc2, "blosc2_bitunshuffle", _int(_int, _int, _long, _long))
 
 
 @kernel

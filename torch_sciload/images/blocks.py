@@ -4,7 +4,6 @@
 planes, the bytes of a pixel in one, and the bytes of a sample.
 """
 
-import ctypes
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from numba import types
 
 from ..core.inflate import NO_ROOM, inflate
 from ..core.jit import address_of, array_at, copy_bytes, kernel
-from ..core.syscalls import CACHE_BYTES, Bytes, Ints, external, swap_in_place
+from ..core.syscalls import CACHE_BYTES, Bytes, Ints, bundled, swap_in_place
 from . import lzw
 from . import tags as tag
 from .columns import AT, HEAD, HEIGHT, HELD, ODD, SAMPLES, TARGET, WIDTH
@@ -23,9 +22,7 @@ COMPRESSIONS = _NONE, _LZW, _PACKBITS, _ZSTD, *_ = 1, 5, 32773, 50000, 8, 32946 
 _MOST_TILE_BYTES = 1 << 28  # of a tile far larger than its image
 _TABLE_BYTES = 8 * lzw.TABLE_WORDS
 _DONE = -1  # a `RUN` that need not be read
-_unzstd = external(
-    "unzstd", ctypes.CDLL(_zstd.__file__).ZSTD_decompress, types.int64(*[types.int64] * 4)
-)
+_unzstd = bundled(_zstd, "ZSTD_decompress", types.int64(*[types.int64] * 4))
 
 Layout = tuple[int, int, int]
 

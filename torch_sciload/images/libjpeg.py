@@ -4,7 +4,6 @@ For the usual samplings libjpeg stops at Y, Cb and Cr. Its own sums then make re
 here, straight into planes, which is quicker than to interleave them and part them again.
 """
 
-import ctypes
 from typing import Any
 
 import imagecodecs
@@ -16,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..core.jit import address_of, array_at, copy_bytes, kernel
-from ..core.syscalls import Bytes, external
+from ..core.syscalls import Bytes, bundled
 from .kind import room
 from .planes import deal
 
@@ -31,12 +30,12 @@ _RING = 32  # how many rows of each component are kept: two bands
 _PADDING = 64  # loops over a multiple of this many pixels have no slow remainder
 _ABI = np.array((80, 656) if "/8" in imagecodecs.jpeg8_version() else (62, 632))  # version, size
 
-_library, _long = ctypes.CDLL(_jpeg8.__file__), types.int64
+_long = types.int64
 _operation: Any = intrinsic
 
 
 def _function(name: str, arguments: int, result: Any = types.int32) -> Any:
-    return external(name, getattr(_library, name), result(*[_long] * arguments))
+    return bundled(_jpeg8, name, result(*[_long] * arguments))
 
 
 _standard_errors, _create = _function("jpeg_std_error", 1), _function("jpeg_CreateDecompress", 3)

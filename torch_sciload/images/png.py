@@ -1,6 +1,5 @@
 """PNG. The usual forms are inflated by libdeflate and unfiltered here; libraries read the rest."""
 
-import ctypes
 import io
 import logging
 import zlib
@@ -13,7 +12,7 @@ from numba import types
 
 from ..core.inflate import NO_ROOM, inflate
 from ..core.jit import address_of, array_at, kernel
-from ..core.syscalls import Bytes, Ints, external, swap_in_place
+from ..core.syscalls import Bytes, Ints, bundled, swap_in_place
 from .columns import (
     AT,
     BITS,
@@ -44,11 +43,7 @@ _IHDR, _IDAT, _IEND, _PLTE, _TRNS, _EXIF, _ACTL = map(
     int.from_bytes, b"IHDR IDAT IEND PLTE tRNS eXIf acTL".split()
 )
 _PROFILE_NAME = np.frombuffer(b"Raw profile type exif\0", U8)  # ImageMagick keeps EXIF as text
-_crc32 = external(
-    "crc32",
-    ctypes.CDLL(_deflate.__file__).libdeflate_crc32,
-    types.uint32(types.uint32, types.int64, types.int64),
-)
+_crc32 = bundled(_deflate, "libdeflate_crc32", types.uint32(types.uint32, types.int64, types.int64))
 
 # libpng says this of every interlaced file, and then reads it rightly.
 logging.getLogger("imagecodecs").addFilter(lambda note: "Interlace han" not in note.getMessage())
