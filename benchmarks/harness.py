@@ -15,6 +15,7 @@ contender of a row yields the same values in the same order, on every call.
     python -m benchmarks --check ...   make the data and compare the values, but time nothing
 """
 
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -82,6 +83,14 @@ def once(folder: Path, write: Callable[[Path], object]) -> Path:
         write(folder)
         (folder / ".done").touch()
     return folder
+
+
+def evict(paths: Iterable[str | Path]) -> None:
+    """Drop files from the page cache."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def epoch(dataset: Any, batch_size: int, **options: Any) -> Contender:

@@ -2,7 +2,6 @@
 
 import gc
 import gzip
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import torch_sciload as sl
 
-from .harness import Contender, Race, epoch, once, row
+from .harness import Contender, Race, epoch, evict, once, row
 
 Cutter = Callable[[tuple[slice, ...]], Any]
 
@@ -110,6 +109,8 @@ def declare(
             peers = {"rustfits": peers["rustfits"]}
         if not fresh:
             return Race(loading(dataset, order), {n: loading(p, order) for n, p in peers.items()})
+        evict([path])
+        path.read_bytes()  # in order, so that the size of its cached pages owes nothing to old runs
 
         def reopen() -> None:
             nonlocal dataset
@@ -164,13 +165,6 @@ def frames(folder: Path) -> Path:
         (home / "float.fits.gz").write_bytes(gzip.compress((home / "float.fits").read_bytes(), 1))
 
     return once(folder.parent / "frames", write)
-
-
-def evict(*paths: Any) -> None:
-    for path in paths:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def shuffled(dataset: Any) -> Contender:
@@ -255,7 +249,7 @@ def cold(folder: Path) -> Race:
 
     def before() -> None:
         gc.collect()  # pages stay while something maps them
-        evict(path)
+        evict([path])
 
     return Race(ours, {name: peer(name) for name in ("astropy", "torchfits")}, before=before)
 

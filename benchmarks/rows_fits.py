@@ -16,7 +16,7 @@ from torch.utils.data import Subset
 import torch_sciload as sl
 
 from .fits_peers import Peer, bare_read, dali, readers
-from .harness import Contender, Race, epoch, once, row
+from .harness import Contender, Race, epoch, evict, once, row
 
 Maker = Callable[[np.random.Generator], list[Any]]
 
@@ -120,12 +120,6 @@ def shuffled(paths: list[str], batch_size: int) -> list[str]:
 def bare_inflate(paths: list[str]) -> Contender:
     streams, out = [Path(path).read_bytes() for path in paths], np.empty(1 << 20, np.uint8)
     return lambda: (imagecodecs.gzip_decode(stream, out=out) for stream in streams)
-
-
-def evict(paths: list[str]) -> None:
-    for path in paths:
-        with open(path) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def declare(

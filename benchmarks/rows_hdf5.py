@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 import torch_sciload as sl
 from torch_sciload.hdf5 import chunks
 
-from .harness import Contender, Race, epoch, once, row
+from .harness import Contender, Race, epoch, evict, once, row
 
 IMAGE = (3, 64, 64)
 GZIP = {"compression": "gzip", "shuffle": True}
@@ -364,14 +364,6 @@ def cold(folder: Path) -> Race:
     paths = stacked(folder, "cold", 1, (512, *IMAGE), chunks=(1, *IMAGE), **GZIP)
     ours, peer = sl.Hdf5Dataset(paths, "image"), H5pyRows(paths, ["image"])
     return Race(epoch(ours, 64), {"h5py": epoch(peer, 64)}, before=lambda: evict(paths))
-
-
-def evict(paths: list[Path]) -> None:
-    """Drop files from the page cache."""
-    for path in paths:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def on_all_cores(paths: list[Path], workers: int) -> Race:

@@ -14,8 +14,7 @@ from torch.utils.data import Dataset
 import torch_sciload as sl
 from torch_sciload.explore.synthetic_jag import INPUTS, SCALARS, VIEWS, write_bundles
 
-from .harness import Race, epoch, once, row
-from .rows_hdf5 import evict
+from .harness import Race, epoch, evict, once, row
 
 SHAPE = (4, 64, 64)
 SCALES = np.float32([29.3, 858.3, 1e5, 4.8e6])

@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, Subset
 
 import torch_sciload as sl
 
-from .harness import Race, epoch, once, row
-from .rows_cutouts import FORKABLE, evict, indexing, shuffled, two_workers
+from .harness import Race, epoch, evict, once, row
+from .rows_cutouts import FORKABLE, indexing, shuffled, two_workers
 
 
 def tensor(values):
@@ -301,7 +301,7 @@ def cold(folder):
 
     def before():
         gc.collect()  # pages stay while something maps them
-        evict(*paths)
+        evict(paths)
 
     peers = {
         name: lambda reader=reader: shuffled(across(reader, paths, 2000))()

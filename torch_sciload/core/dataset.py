@@ -135,7 +135,7 @@ class SampleDataset(BatchedDataset):
             self._fail_overflows(indices, batch)
             raise
         sample.place = self.origin, indices.item()
-        return self._transformed(sample)
+        return self._transformed([sample])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         if type(self).__getitem__ is not SampleDataset.__getitem__:
@@ -144,14 +144,14 @@ class SampleDataset(BatchedDataset):
         samples, errors = self._load(chosen, skip=self._skipped is not None)
         if errors:
             self._note_skipped(chosen, errors)
-        return samples if self.transform is None else list(map(self._transformed, samples))
+        return self._transformed(samples)
 
-    def _transformed(self, sample: Any) -> Any:
-        if self.transform is None:
-            return sample
+    def _transformed(self, samples: Sequence[Sample]) -> Sequence[Any]:
+        if (transform := self.transform) is None:
+            return samples
         token = IN_SAMPLE_TRANSFORM.set(True)
         try:
-            return mark(self.transform(sample), sample.place)
+            return [mark(transform(sample), sample.place) for sample in samples]
         finally:
             IN_SAMPLE_TRANSFORM.reset(token)
 

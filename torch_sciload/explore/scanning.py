@@ -99,7 +99,7 @@ def _batched(
             continue
         yield [], {}, failed
         for position, sample in zip(positions.tolist(), samples):
-            yield _attempt(position, source._transformed, sample, caught)
+            yield _attempt(position, lambda it: source._transformed([it])[0], sample, caught)
 
 
 def _singly(source: Any, indices: Ints, title: str, caught: Any) -> Iterator[_Read]:
