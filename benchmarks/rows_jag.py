@@ -114,7 +114,7 @@ def later_epochs(folder: Path) -> Race:
     return result
 
 
-@row("jag", "3 views, 15 scalars, 5 inputs: later epochs of a set too large to map", target=35)
+@row("jag", "3 views, 15 scalars, 5 inputs: later epochs, with no file mapped", target=35)
 def unmapped(folder: Path) -> Race:
     paths = bundles(folder)
     ours = sl.JagDataset(paths, threads=1, **STANDARD)

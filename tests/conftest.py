@@ -26,3 +26,11 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     return torch.device(request.param)
+
+
+@pytest.fixture
+def direct(monkeypatch):
+    """Fails a test whose HDF5 reads fall back on h5py."""
+    monkeypatch.setattr(
+        "torch_sciload.hdf5.fallback.read", lambda *_: pytest.fail("read through h5py")
+    )

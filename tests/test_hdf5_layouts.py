@@ -11,19 +11,13 @@ import pytest
 import torch
 
 import torch_sciload as sl
-from torch_sciload.hdf5 import fallback, filters, probe
+from torch_sciload.hdf5 import filters, probe
 
 NUMBERS = ["?", "i1", "u1"] + [
     order + kind
     for order in "<>"
     for kind in ["i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 ]
-
-
-@pytest.fixture
-def direct(monkeypatch):
-    """Fails a test that falls back on h5py."""
-    monkeypatch.setattr(fallback, "read", lambda *_: pytest.fail("read through h5py"))
 
 
 def values_of(rng, shape, dtype):
@@ -351,41 +345,6 @@ def test_types_that_need_conversion(path):
             file[name][...] = np.full((2, 300), value, file[name].dtype)
     for name, (_, dtype, value) in cases.items():
         assert_rows(path, name, np.full((2, 300), value, dtype))
-
-
-PLUGINS = [
-    ("Zstd", {}),
-    ("LZ4", {}),
-    ("LZ4", {"nbytes": 1000}),
-    ("Blosc", {}),
-    ("Blosc", {"cname": "zstd", "shuffle": 2}),
-    ("Blosc", {"cname": "snappy", "clevel": 9}),
-    ("Bitshuffle", {}),
-    ("Bitshuffle", {"nelems": 24}),
-]
-
-
-@pytest.mark.parametrize(("name", "options"), PLUGINS)
-def test_common_plugin_filters_are_undone_directly(path, direct, name, options):
-    plugin = getattr(pytest.importorskip("hdf5plugin"), name)(**options)
-    rng, arrays = np.random.default_rng(0), {}
-    with h5py.File(path, "w") as file:
-        for k in range(30):
-            width = int(rng.choice([5, 8, 24, 1003, 9001]))
-            values = arrays[str(k)] = values_of(rng, (5, width), rng.choice(NUMBERS))
-            others = {"chunks": (k % 3 + 1, width), "shuffle": k % 4 == 0, "fletcher32": k % 5 == 0}
-            file.create_dataset(str(k), data=values, **others, **plugin)
-    for key, values in arrays.items():
-        assert_rows(path, key, values)
-
-
-@pytest.mark.parametrize(("name", "options"), [("Blosc2", {}), ("Bitshuffle", {"cname": "zstd"})])
-def test_other_plugin_filters(path, name, options):
-    plugin = getattr(pytest.importorskip("hdf5plugin"), name)(**options)
-    values = np.arange(600.0).reshape(6, 100)
-    with h5py.File(path, "w") as file:
-        file.create_dataset("x", data=values, chunks=(2, 50), **plugin)
-    assert_rows(path, "x", values)
 
 
 def test_groups_that_differ_only_in_chunks_filters_or_fill_are_told_apart(path, direct):
