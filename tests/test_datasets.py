@@ -208,6 +208,16 @@ def test_torchs_wrappers_work(tmp_path):
         assert values(other) == list(range(12))
 
 
+def test_a_sum_interleaves_a_dtype_that_numpy_lacks(tmp_path):
+    a, b = (
+        sl.FitsDataset(write(tmp_path / f"{value}.fits", value), dtype=torch.bfloat16)
+        for value in (3, 5)
+    )
+    (batch,) = DataLoader(a + b, batch_sampler=[[1, 0, 1]])
+    assert batch["image"].dtype == torch.bfloat16
+    assert batch["image"][:, 0, 0].tolist() == [5, 3, 5]
+
+
 def test_a_sum_keeps_the_order_asked_for_and_the_checks(tmp_path):
     paths, order = numbered(tmp_path), np.random.default_rng(0).permutation(13).tolist()
     a, b = sl.FitsDataset(paths[:5]), sl.FitsDataset(paths[5:])

@@ -121,15 +121,19 @@ class Batch:
 
         run(attempt, range(self.size) if positions is None else positions, self._at_once)
 
-    def each_group(self, keys: Ints, read: Callable[[int, Ints], object]) -> None:
+    def each_group(
+        self, keys: Ints, read: Callable[[int, Ints], object], only: Ints | None = None
+    ) -> None:
         """Call ``read(key, positions)`` on the threads, for each distinct key, such as a file.
 
-        When skipping, a group that raises a `DataError` is read again a sample at a time.
+        When skipping, a group that raises a `DataError` is read again a sample at a time. With
+        ``only``, other positions are left out.
         """
-        order = keys.argsort(kind="stable")
-        groups = [order] if len(keys) else []
-        if len(keys) and keys[order[0]] != keys[order[-1]]:
-            edges = [0, *(np.diff(keys[order]).nonzero()[0] + 1).tolist(), len(keys)]
+        only = np.arange(len(keys)) if only is None else only
+        order = only[keys[only].argsort(kind="stable")]
+        groups = [order] if len(order) else []
+        if len(order) and keys[order[0]] != keys[order[-1]]:
+            edges = [0, *(np.diff(keys[order]).nonzero()[0] + 1).tolist(), len(order)]
             groups = [order[start:stop] for start, stop in itertools.pairwise(edges)]
         run(lambda group: self._attempt(read, int(keys[group[0]]), group), groups, self._at_once)
 

@@ -121,9 +121,7 @@ class SampleDataset(BatchedDataset):
     def __getitem__(self, index: int) -> Any:
         if isinstance(index, slice):
             raise TypeError(f"A dataset takes one index, not {index}. Use torch's Subset.")
-        index = operator.index(index)
-        known = 0 <= index < self._length
-        indices = np.array([index]) if known else checked_indices([index], self._length)
+        indices = checked_indices([operator.index(index)], self._length)
         batch = self._filled(indices, skip=False)
         try:
             sample = Sample()

@@ -185,13 +185,10 @@ class Stacks:
         """Open the groups of the samples at ``positions``, and ``read`` each one's positions."""
 
         def opened(number: int, own: Ints) -> None:
-            if number >= 0:
-                with Group(self.bands, number) as group:
-                    read(group, own)
+            with Group(self.bands, number) as group:
+                read(group, own)
 
-        wanted = np.full(len(numbers), -1)
-        wanted[positions] = numbers[positions]
-        batch.each_group(wanted, opened)
+        batch.each_group(numbers, opened, positions)
 
     def layout(self, group: Group) -> Layout:
         """A group's layout, made again if a file has changed."""

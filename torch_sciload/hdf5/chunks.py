@@ -12,13 +12,14 @@ import numpy as np
 from h5py import h5d
 
 from ..core import buffers, threads
+from ..core.batch import Shape
 from ..core.boxes import Boxes, read_blocks
 from ..core.errors import DataError
 from ..core.jit import array_at, kernel
 from ..core.source import address
 from ..core.syscalls import Bytes, Ints
 from . import filters
-from .fields import MOST_BYTES, Kind, Plan, Shape
+from .fields import MOST_BYTES, Kind, Plan
 from .files import is_versioned
 from .opened import Opened
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.batch import Shape
 from ..core.errors import DataError, UsageError
 from .heaps import REFERENCE
 
 MOST_BYTES = 1 << 33  # of one field of one sample, and of one chunk
 _SPARE_BYTES = 1 << 17  # one read of this much beats a read for each line of a crop
-
-Shape = tuple[int, ...]
 
 
 class Field(NamedTuple):

@@ -12,10 +12,11 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5t
 
+from ..core.batch import Shape
 from ..core.errors import DataError
 from ..core.source import LocalSource, Source
 from . import chunks, headers, virtual
-from .fields import Field, Kind, Shape
+from .fields import Field, Kind
 from .files import H5PY_ERRORS, MOST_LINKS, encode, leaves_file, open_hdf5, text_of, unreadable
 from .heaps import REFERENCE
 from .records import Place
